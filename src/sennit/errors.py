@@ -1,0 +1,17 @@
+"""Sennit's own errors. Each message is one line: what was found, what was expected, what to do."""
+
+
+class SennitError(Exception):
+    """The base of every error that Sennit raises on purpose."""
+
+
+class InvalidArgumentError(SennitError, ValueError):
+    """An option, prompt or message that can't be accepted."""
+
+
+class CheckpointError(SennitError, ValueError):
+    """A model that can't be found, can't be read, or can't be computed correctly."""
+
+
+class GenerationError(SennitError, RuntimeError):
+    """A request that was accepted and then failed."""
