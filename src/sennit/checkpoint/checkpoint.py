@@ -1,0 +1,69 @@
+"""A model's files, from a folder or the hub."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sennit.checkpoint import hub
+from sennit.checkpoint.config import Config
+from sennit.checkpoint.files import read_json
+from sennit.checkpoint.tensor import TensorSource
+from sennit.checkpoint.weights import list_tensors, refuse_other_formats
+from sennit.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    config: Config
+    generation_config: dict[str, Any]
+
+    @classmethod
+    def open(cls, model: str | os.PathLike[str], *, config_only: bool = False) -> "Checkpoint":
+        """Open a folder or a hub id. With `config_only`, nothing but config.json is downloaded."""
+        if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
+            raise CheckpointError(f"The model is {model!r}; expected a folder or a hub id.")
+        folder = Path(os.path.expanduser(name))
+        if os.path.isdir(folder):
+            _check_folder(folder, config_only)
+        elif name.lower().endswith(".gguf") or os.path.isfile(folder):
+            refuse_other_formats("The model", [name])
+            raise CheckpointError(f"{name} is a file; expected a model's folder. Pass the folder it is in.")
+        elif isinstance(model, str) and hub.is_hub_id(name):
+            folder = hub.fetch(name, config_only=True)
+            if not config_only:
+                _read_config(name, folder)  # refuse a quantized model before downloading its weights
+                folder = hub.fetch(name, config_only=False)
+        else:
+            raise CheckpointError(f"There is no folder {name!r}. Pass a folder or a hub id (owner/name).")
+        generation_config = read_json(folder / "generation_config.json", optional=True)
+        return cls(name, folder.absolute(), _read_config(name, folder), generation_config)
+
+    def tensors(self) -> dict[str, TensorSource]:
+        """Every stored tensor by name. Only the files' headers are read."""
+        return list_tensors(self.folder)
+
+
+def _check_folder(folder: Path, config_only: bool) -> None:
+    try:
+        names = os.listdir(folder)
+    except OSError as error:
+        raise CheckpointError(f"Can't list {folder}: {error.strerror}. Check its permissions.") from error
+    if not config_only or hub.CONFIG_FILE not in names:
+        refuse_other_formats(str(folder), names)
+    if hub.CONFIG_FILE not in names:
+        raise CheckpointError(f"{folder} has no config.json. Pass the folder that save_pretrained wrote.")
+
+
+def _read_config(name: str, folder: Path) -> Config:
+    config = Config(read_json(folder / hub.CONFIG_FILE))
+    for part in (config, config.text_config()):
+        if (quantization := part.section("quantization_config")).raw:
+            method = quantization.text("quant_method", "quant_algo", default="an unnamed method")
+            raise CheckpointError(
+                f"{name} is quantized with {method} (its config has a quantization_config); "
+                "expected bfloat16, float16 or float32 weights. Use the original model."
+            )
+    return config

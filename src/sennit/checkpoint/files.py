@@ -1,0 +1,51 @@
+"""Text and JSON files, however an editor saved them."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from sennit.errors import CheckpointError
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's message, fit to be quoted in ours."""
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """Read UTF-8, UTF-16 or UTF-32 text, without its byte order mark and with LF line ends."""
+    try:
+        data = Path(path).read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise CheckpointError(f"Can't read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise CheckpointError(
+            f"{path} is not UTF-8 or UTF-16 text (at byte {error.start}). Save it as UTF-8."
+        ) from error
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    """Read a JSON object. An optional file that is absent reads as an empty one."""
+    if optional and not path.exists():
+        return {}
+
+    def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if result.setdefault(key, value) is not value and result[key] != value:
+                raise ValueError(f"the key {key!r} has two different values")
+        return result
+
+    text = read_text(path)
+    try:
+        content = json.loads(text, object_pairs_hook=build)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(
+            f"{path} is not valid JSON: {one_line(error)}. Correct it or download it again."
+        ) from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} holds a {type(content).__name__}; expected a JSON object.")
+    return content

@@ -1,0 +1,87 @@
+"""Tensors that are read a slice at a time."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from sennit.errors import CheckpointError, InvalidArgumentError
+
+
+@dataclass(frozen=True, eq=False)
+class TensorSource:
+    """A run of elements in row-major storage. Only `read` touches the storage."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    _fetch: Callable[[int, int], NDArray[Any]] = field(repr=False)  # (first element, count) -> flat array
+    _offset: int = field(default=0, repr=False)
+
+    @classmethod
+    def from_array(cls, value: Any) -> "TensorSource":
+        """Wrap a NumPy array or a CPU torch tensor without copying it."""
+        if isinstance(value, cls):
+            return value
+        array = _as_numpy(value)
+        dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+        rows = np.atleast_1d(array)
+        width = math.prod(rows.shape[1:])
+
+        def fetch(first: int, count: int) -> NDArray[Any]:
+            block = np.ascontiguousarray(rows[first // width : -(-(first + count) // width)], dtype)
+            return block.reshape(-1)[first % width :][:count]
+
+        return cls(array.shape, dtype, fetch)
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """Rows `start` to `stop`, C-contiguous. They may share memory with a wrapped array."""
+        part = self if start == 0 and stop is None else self.narrow(start, stop)
+        count = math.prod(part.shape)
+        flat = self._fetch(part._offset, count) if count else np.empty(0, self.dtype)
+        return flat.reshape(part.shape)
+
+    def narrow(self, start: int, stop: int | None) -> "TensorSource":
+        """Rows `start` to `stop`. As in a slice, `stop` may lie past the end."""
+        num_rows = self.shape[0] if self.shape else -1
+        end = num_rows if stop is None else min(stop, num_rows)
+        if not 0 <= start <= end:
+            raise CheckpointError(f"A tensor of shape {self.shape} has no rows {start} to {stop}.")
+        row = self.shape[1:]
+        return replace(self, shape=(end - start, *row), _offset=self._offset + start * math.prod(row))
+
+    def select(self, index: int) -> "TensorSource":
+        """One row, without the first axis."""
+        return self.narrow(index, index + 1).reshape(self.shape[1:])
+
+    def reshape(self, shape: Sequence[int]) -> "TensorSource":
+        """The same elements in another shape, of which one size may be -1."""
+        count, sizes = math.prod(self.shape), list(shape)
+        if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
+            sizes[sizes.index(-1)] = count // known
+        if math.prod(sizes) != count or any(size < 0 for size in sizes):
+            raise CheckpointError(f"A tensor of shape {self.shape} can't be read as {tuple(shape)}.")
+        return replace(self, shape=tuple(sizes))
+
+
+def _as_numpy(value: Any) -> NDArray[Any]:
+    if isinstance(value, np.ndarray):
+        return value
+    torch = sys.modules.get("torch")  # whoever holds a tensor has imported it already
+    if torch is None or not isinstance(value, torch.Tensor):
+        raise InvalidArgumentError(f"Got a {type(value).__name__}; expected a NumPy array or a CPU tensor.")
+    if value.device.type != "cpu":
+        raise InvalidArgumentError(f"Got a tensor on {value.device}; expected the CPU. Call .cpu() on it.")
+    try:
+        if value.dtype == torch.bfloat16:
+            return np.asarray(value.detach().view(torch.int16).numpy()).view(ml_dtypes.bfloat16)
+        return np.asarray(value.detach().numpy())
+    except (TypeError, RuntimeError) as error:
+        raise InvalidArgumentError(
+            f"Got a {value.dtype} tensor with layout {value.layout}; expected dense float32, float16 "
+            "or bfloat16. Convert it first."
+        ) from error

@@ -1,0 +1,170 @@
+"""Reading a folder's tokenizer files into the tokenizer that transformers would build from them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
+
+from sennit.checkpoint import read_json, read_text
+from sennit.checkpoint.files import one_line
+from sennit.errors import CheckpointError
+
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_END_OF_TEXT = "<|endoftext|>"
+# The special tokens that a tokenizer class has when its files don't name them.
+_CLASS_TOKENS = {
+    "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT),
+    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+}
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def load_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[str, str]] | None:
+    """The tokenizer, its special tokens by role and its chat templates by name, if the folder has one."""
+    has_json = (folder / "tokenizer.json").exists()
+    if not has_json and not ((folder / "vocab.json").exists() and (folder / "merges.txt").exists()):
+        for name in ("tokenizer.model", "tiktoken.model", "tekken.json", "vocab.json", "merges.txt"):
+            if (folder / name).exists():
+                raise CheckpointError(
+                    f"{folder} has {name} but no tokenizer.json. Convert it with transformers: "
+                    "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+                )
+        return None
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
+    if (
+        "added_tokens_decoder" not in settings
+    ):  # the older layout, in which this second file has the last word
+        settings |= read_json(folder / "special_tokens_map.json", optional=True)
+    try:
+        kind = _tokenizer_class(folder, settings)
+        backend = _from_json(folder, kind, settings) if has_json else _from_merges(folder, kind, settings)
+        named = _add_tokens(backend, folder, kind, settings)
+        if not has_json:  # tokenizer.json has a post-processor of its own, which overrides these settings
+            _add_bos_and_eos(backend, named, settings)
+        templates = _read_templates(folder, settings)
+    except CheckpointError:
+        raise
+    except Exception as error:  # tokenizers raises plain Exception
+        raise CheckpointError(
+            f"The tokenizer files in {folder} are malformed ({one_line(error)}). Download them again."
+        ) from error
+    backend.no_truncation()
+    backend.no_padding()
+    return backend, named, templates
+
+
+def _tokenizer_class(folder: Path, settings: Mapping[str, Any]) -> str:
+    if name := settings.get("tokenizer_class"):
+        return str(name).removesuffix("Fast")
+    model_type = read_json(folder / "config.json", optional=True).get("model_type", "")
+    return {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}.get(model_type, "")
+
+
+def _from_json(folder: Path, kind: str, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
+    if kind == "LlamaTokenizer" and getattr(backend.model, "byte_fallback", False):
+        # Old files put a space after every special token. transformers does so only if `legacy` is set.
+        scheme = "always" if settings.get("legacy") else "first"
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        if settings.get("add_prefix_space") is False:
+            scheme = "never"
+        else:
+            steps.append(decoders.Strip(" ", left=1))
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        backend.decoder = decoders.Sequence(steps)
+    return backend
+
+
+def _from_merges(folder: Path, kind: str, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    if kind not in ("", "GPT2Tokenizer", "Qwen2Tokenizer"):
+        raise CheckpointError(
+            f"{folder} has no tokenizer.json, which a {kind} needs. Convert it with transformers: "
+            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+        )
+    lines = read_text(folder / "merges.txt").split("\n")
+    pairs = (line.split() for line in lines if line.strip() and not line.startswith("#version"))
+    merges = [(left, right) for left, right in pairs]
+    backend = tokenizers.Tokenizer(models.BPE(read_json(folder / "vocab.json"), merges))
+    backend.decoder = decoders.ByteLevel()
+    is_qwen, add_space = kind == "Qwen2Tokenizer", bool(settings.get("add_prefix_space"))
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_space, use_regex=not is_qwen)
+    if is_qwen:
+        backend.normalizer = normalizers.NFC()
+        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN2_WORDS), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+    else:
+        backend.pre_tokenizer = to_bytes
+    return backend
+
+
+def _add_tokens(
+    backend: tokenizers.Tokenizer, folder: Path, kind: str, settings: Mapping[str, Any]
+) -> dict[str, str]:
+    """Add to `backend` the tokens that only the side files list, and return the special ones by role."""
+    defaults = _CLASS_TOKENS.get(kind, {})
+    roles: dict[str, Any] = {k: v for k, v in defaults.items() if backend.token_to_id(v) is not None}
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    roles |= {**settings, **extra} if isinstance(extra, dict) else settings
+    named = {
+        role: _added_token(value, special=True)
+        for role, value in roles.items()
+        if role.endswith("_token") and value and isinstance(value, str | dict)
+    }
+    special = [*named.values(), *(_added_token(v, special=True) for v in extra if isinstance(extra, list))]
+    listed = settings.get("added_tokens_decoder") or {
+        index: text for text, index in read_json(folder / "added_tokens.json", optional=True).items()
+    }
+    added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    missing = [_added_token(listed[index]) for index in sorted(listed, key=int)] + special
+    special_texts = {token.content for token in special}
+    new: dict[str, AddedToken] = {}
+    for token in missing:
+        if token.content not in added:
+            token.special = token.special or token.content in special_texts
+            new.setdefault(token.content, token)
+    if new:
+        backend.add_tokens(list(new.values()))
+    return {role: token.content for role, token in named.items()}
+
+
+def _added_token(value: str | Mapping[str, Any], **overrides: bool) -> AddedToken:
+    fields = {"content": value} if isinstance(value, str) else value
+    options = {option: fields[option] for option in _TOKEN_OPTIONS if option in fields}
+    return AddedToken(fields["content"], **(options | overrides))
+
+
+def _add_bos_and_eos(
+    backend: tokenizers.Tokenizer, named: Mapping[str, str], settings: Mapping[str, Any]
+) -> None:
+    before, after = (
+        [named[role]] if settings.get(f"add_{role}") and role in named else []
+        for role in ("bos_token", "eos_token")
+    )
+    backend.post_processor = processors.TemplateProcessing(
+        single=[*before, "$A", *after],
+        special_tokens=[(token, backend.token_to_id(token)) for token in {*before, *after}],
+    )
+
+
+def _read_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (main := folder / "chat_template.jinja").exists():
+        files["default"] = main
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    stored = settings.get("chat_template") or (
+        read_json(folder / "chat_template.json", optional=True).get("chat_template") or {}
+    )
+    if isinstance(stored, list):
+        stored = {entry["name"]: entry["template"] for entry in stored}
+    templates = stored if isinstance(stored, dict) else {"default": stored}
+    if not all(isinstance(source, str) for source in templates.values()):
+        raise TypeError("chat_template is neither a string nor a list of named templates")
+    return templates

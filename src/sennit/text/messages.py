@@ -1,0 +1,111 @@
+"""Checking chat messages and bringing them into the form that templates expect."""
+
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from sennit.errors import InvalidArgumentError
+
+MAX_DEPTH = 64
+Message = dict[str, Any]
+
+
+def check_text(text: object, where: str) -> None:
+    if not isinstance(text, str):
+        raise _unexpected(where, text, "a string")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgumentError(
+            f"{where} has the lone surrogate U+{ord(text[error.start]):04X} at character {error.start}; "
+            "expected valid Unicode. Check how the text was decoded."
+        ) from None
+
+
+def plain_data(value: Any, where: str, depth: int = 0) -> Any:
+    """A copy made of JSON's types alone, so that a template can reach no object of the caller's."""
+    if depth > MAX_DEPTH:
+        raise InvalidArgumentError(f"{where} nests deeper than the limit of {MAX_DEPTH} levels.")
+    if isinstance(value, str):
+        check_text(value, where)
+        return str.__str__(value)
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return [plain_data(item, where, depth + 1) for item in value]
+    if hasattr(value, "model_dump"):  # a reply from OpenAI's client, passed back as it came
+        value = value.model_dump()
+    if isinstance(value, Mapping):
+        return {plain_data(k, where, depth + 1): plain_data(v, where, depth + 1) for k, v in value.items()}
+    raise _unexpected(f"A value in {where}", value, "JSON data")
+
+
+def clean_messages(messages: object) -> list[Message]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise _unexpected("messages", messages, "a list with at least one message")
+    return [_clean_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def clean_tools(tools: object) -> list[dict[str, Any]] | None:
+    cleaned = [] if tools is None else plain_data(tools, "tools")
+    if not isinstance(cleaned, list) or not all(isinstance(tool, dict) for tool in cleaned):
+        raise _unexpected("tools", tools, "a list of JSON schemas")
+    return cleaned or None
+
+
+def _clean_message(given: object, where: str) -> Message:
+    if not isinstance(fields := plain_data(given, where), dict):
+        raise _unexpected(where, given, "an object with a role and content")
+    message = {key: value for key, value in fields.items() if value is not None}
+    if not isinstance(role := message.get("role"), str) or not role.isidentifier():
+        raise _unexpected(f"{where}.role", role, "a role such as system, user, assistant or tool")
+    # A turn of tool calls often has no content, and many templates fail on a message without any.
+    content = message.get("content", "" if role == "assistant" else None)
+    message["content"] = _content_text(content, f"{where}.content")
+    if not isinstance(calls := message.pop("tool_calls", []), list):
+        raise _unexpected(f"{where}.tool_calls", calls, "a list")
+    if calls:
+        message["tool_calls"] = [_clean_call(c, f"{where}.tool_calls[{i}]") for i, c in enumerate(calls)]
+    for spelling in ("reasoning_content", "thinking", "reasoning"):
+        if spelling in message:
+            message["reasoning_content"] = message[spelling]
+            message.setdefault("thinking", message[spelling])
+            break
+    return message
+
+
+def _content_text(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise _unexpected(where, content, "a string or a list of text parts")
+    texts = []
+    for index, part in enumerate(content):
+        if isinstance(part, dict):
+            if part.get("type", "text") != "text":
+                raise _unexpected(f"{where}[{index}].type", part["type"], "'text', as Sennit reads only text")
+            part = part.get("text")
+        check_text(part, f"{where}[{index}].text")
+        texts.append(part)
+    return "\n".join(texts)
+
+
+def _clean_call(call: Any, where: str) -> Any:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise _unexpected(where, call, "a function with a name and arguments")
+    arguments = given = function.get("arguments") or {}
+    if isinstance(given, str):
+        try:
+            arguments = json.loads(given)
+        except (ValueError, RecursionError):
+            arguments = None
+    if not isinstance(arguments, dict):
+        raise _unexpected(f"{where}.function.arguments", given, "a JSON object")
+    function["arguments"] = plain_data(arguments, where)
+    return call
+
+
+def _unexpected(where: str, value: object, expected: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{where} is {reprlib.repr(value)}; expected {expected}.")

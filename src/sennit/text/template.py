@@ -1,0 +1,72 @@
+"""Rendering a chat template in Jinja's sandbox, in the dialect that transformers defines."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+
+from sennit.checkpoint.files import one_line
+from sennit.errors import CheckpointError, InvalidArgumentError
+
+
+def render(source: str, variables: Mapping[str, Any]) -> str:
+    template = _compile(source)
+    try:
+        return template.render(variables)
+    except SecurityError as error:
+        raise CheckpointError(
+            f"The model's chat template does what the sandbox forbids: {one_line(error)}. Replace it."
+        ) from error
+    except (
+        Exception
+    ) as error:  # a template is a program, and can fail in any way on messages it doesn't expect
+        raise InvalidArgumentError(f"The chat template refused the messages: {one_line(error)}.") from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own filter, this keeps the order of keys and doesn't escape HTML."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise CheckpointError(
+            f"The model's chat template has an error on line {error.lineno}: {one_line(error)}. Correct it."
+        ) from error

@@ -1,0 +1,79 @@
+"""A model's tokenizer."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from sennit.errors import InvalidArgumentError
+from sennit.text.chat import ChatEncoder, ChatPrompt
+from sennit.text.loading import load_tokenizer
+from sennit.text.messages import check_text
+from sennit.text.pieces import Pieces
+
+
+class Tokenizer:
+    """Gives transformers' ids, and never truncates or pads. Threads may share one."""
+
+    def __init__(
+        self, backend: tokenizers.Tokenizer, special_tokens: Mapping[str, str], templates: Mapping[str, str]
+    ) -> None:
+        def id_of(role: str) -> int | None:
+            return backend.token_to_id(special_tokens[role]) if role in special_tokens else None
+
+        self.backend = backend
+        self.bos_token_id = id_of("bos_token")
+        self.eos_token_id = id_of("eos_token")
+        self.pad_token_id = id_of("pad_token")
+        self.chat_template = templates.get("default")
+        special = {i: token for i, token in backend.get_added_tokens_decoder().items() if token.special}
+        self._special_ids = frozenset(special)
+        self._pieces = Pieces(backend)
+        self._chat = ChatEncoder(backend, special, special_tokens, templates)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Tokenizer | None":
+        """The tokenizer in `folder`, or None if it has no tokenizer files."""
+        parts = load_tokenizer(Path(folder))
+        return None if parts is None else cls(*parts)
+
+    @property
+    def strips_leading_space(self) -> bool:
+        """Whether `decode` drops the space that a text's first token starts with."""
+        return self._pieces.strips_leading_space
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        check_text(text, "The prompt")
+        # The batch form is the one that releases the GIL.
+        [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        try:
+            return str(self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
+        except (OverflowError, TypeError) as error:
+            raise InvalidArgumentError(f"Token ids must be integers from 0 to {2**32 - 1}.") from error
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token's bytes in mid-text, which need not be whole UTF-8. Empty for an id with no token."""
+        return self._pieces[token_id]
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self._special_ids
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> ChatPrompt:
+        """Apply the chat template, which alone places BOS. `continue_final_message` leaves the last
+        message open, and so overrides `add_generation_prompt`."""
+        return self._chat.encode(
+            messages, tools, add_generation_prompt, continue_final_message, chat_template_kwargs
+        )
