@@ -1,0 +1,1 @@
+"""Speed measurements, each set against the limits of the machine that runs it."""

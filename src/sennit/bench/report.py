@@ -1,0 +1,95 @@
+"""Runs workloads and sets each result against the machine's limits."""
+
+import platform
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from sennit import machine
+from sennit.bench import measure
+from sennit.bench.workloads import Workload
+from sennit.llm import LLM
+
+
+@dataclass(frozen=True)
+class Result:
+    """The medians of one workload. Shares are fractions of limits measured between its runs."""
+
+    tokens_per_second: float
+    runs: list[float]
+    bytes_per_token: float
+    flops_per_token: float
+    read_bandwidth: float  # bytes a second
+    peak_flops: float
+    bandwidth_share: float
+    compute_share: float
+    python_share: float | None
+    op_seconds: dict[str, float] | None
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    cpu: str
+    isa: str
+    dtype: str
+    threads: int
+    results: dict[str, Result]
+    skipped: dict[str, str]  # workload name -> reason
+
+
+def cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    match = re.search(r"^model name\s*: (.+)", cpuinfo.read_text(), re.M) if cpuinfo.exists() else None
+    return match[1] if match else platform.machine()
+
+
+def run_benchmark(
+    model: str, llm_options: Mapping[str, Any], workloads: Sequence[Workload], *, repeats: int, profile: bool
+) -> Report:
+    """Loads the model once per workload, so that none inherits another's cache or step limit."""
+    results, skipped = {}, {}
+    for workload in workloads:
+        with LLM(model, **_options_for(workload, llm_options)) as llm:
+            dtype, threads = llm.dtype, llm.threads
+            if workload.sequence_length > llm.max_model_len:
+                skipped[workload.name] = (
+                    f"needs {workload.sequence_length} tokens, and the context holds {llm.max_model_len}"
+                )
+            else:
+                results[workload.name] = _measure(llm, workload, repeats, profile)
+    return Report(model, cpu_name(), machine.isa(), dtype, threads, results, skipped)
+
+
+def _options_for(workload: Workload, llm_options: Mapping[str, Any]) -> dict[str, Any]:
+    options = {**llm_options, "enable_prefix_caching": False}
+    if workload.num_streams > 1:  # one step takes all prompts, so every later step decodes all streams
+        options["max_num_seqs"] = workload.num_streams
+        options["max_num_batched_tokens"] = workload.num_streams * workload.num_prompt_tokens
+    return options
+
+
+def _measure(llm: LLM, workload: Workload, repeats: int, profile: bool) -> Result:
+    measure.warm_up(llm, workload)
+    runs, bandwidths, peaks = [], [], []
+    for _ in range(repeats):
+        runs.append(measure.run(llm, workload))
+        # A shared machine's limits drift, so they are measured next to each run.
+        bandwidths.append(machine.read_bandwidth(llm.threads))
+        peaks.append(machine.peak_flops(llm.threads, llm.dtype))
+    typical, demand = measure.median_run(runs), measure.demand(llm, workload)
+    return Result(
+        tokens_per_second=typical.tokens_per_second,
+        runs=[run.tokens_per_second for run in runs],
+        bytes_per_token=demand.bytes_per_token,
+        flops_per_token=demand.flops_per_token,
+        read_bandwidth=median(bandwidths),
+        peak_flops=median(peaks),
+        bandwidth_share=typical.tokens_per_second * demand.bytes_per_token / median(bandwidths),
+        compute_share=typical.tokens_per_second * demand.flops_per_token / median(peaks),
+        python_share=typical.python_share,
+        op_seconds=measure.profile(llm, workload) if profile else None,
+    )

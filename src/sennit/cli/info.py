@@ -1,0 +1,57 @@
+"""`sennit info`"""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from sennit.cli.options import Json, MemoryFlags
+
+
+def info(
+    memory: MemoryFlags,
+    model: Annotated[str | None, typer.Argument(help="A hub id or folder. Only its config is read.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show what this machine offers, and what a model needs."""
+    from sennit import machine
+
+    facts: dict[str, Any] = {
+        "isa": machine.isa(),
+        "available_isas": machine.available_isas(),
+        "threads": machine.default_threads(),
+    }
+    rows = [
+        ("Instruction set", f"{facts['isa']} (available: {', '.join(facts['available_isas'])})"),
+        ("Threads", str(facts["threads"])),
+    ]
+    if model is not None:
+        from sennit.info import describe
+
+        facts |= {"model": model, **describe(model, **memory.options())}
+        rows += _model_rows(facts)
+    if as_json:
+        print(json.dumps(facts, indent=2))
+    else:
+        for label, value in rows:
+            print(f"{label:<18}{value}")
+
+
+def _model_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "Model", f"{facts['model']} ({facts['model_type']})"
+    yield "Parameters", f"{facts['num_parameters']:,}"
+    yield "Weights", f"{_size(facts['weight_bytes'])} in {facts['dtype']}"
+    yield "Context", f"{facts['max_model_len']:,} tokens"
+    yield "Cache budget", _size(facts["cache_budget_bytes"])
+    for group in facts["cache_groups"]:
+        sizes = f"{_size(group['bytes_per_token'])} a token, {_size(group['bytes_per_sequence'])} a sequence"
+        yield "Cache group", f"{group['kind']}, {group['layers']} layers: {sizes}"
+    yield "Sequences", f"{facts['sequences_that_fit']:,} of {facts['sequence_length']:,} tokens fit"
+
+
+def _size(num_bytes: int) -> str:
+    for unit, unit_bytes in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if num_bytes >= unit_bytes:
+            return f"{num_bytes / unit_bytes:.1f} {unit}"
+    return f"{num_bytes} B"

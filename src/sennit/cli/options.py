@@ -1,0 +1,117 @@
+"""Flags that several commands share. A flag that is not given leaves the Python default in force."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sennit.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from sennit import LLM, SamplingParams
+
+
+def _flag(text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, show_default=False)
+
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face hub id or a folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@dataclass(frozen=True)
+class MemoryFlags:
+    """The options of `LLM` that decide what fits in memory."""
+
+    dtype: Annotated[str | None, _flag("auto (as stored), bfloat16 or float32.")] = None
+    cache_memory: Annotated[str | None, _flag("The cache budget: bytes, or a size such as 2GiB.")] = None
+    max_model_len: Annotated[int | None, _flag("The longest sequence, prompt included.")] = None
+
+    def options(self) -> dict[str, Any]:
+        options = _given(self)
+        if self.cache_memory is not None and self.cache_memory.isdecimal():
+            options["cache_memory"] = int(self.cache_memory)
+        return options
+
+
+@dataclass(frozen=True)
+class EngineFlags(MemoryFlags):
+    """The options of `LLM`."""
+
+    quantization: Annotated[str | None, _flag("Quantize the weights at load.")] = None
+    threads: Annotated[int | None, _flag("By default, one per usable physical core.")] = None
+    max_num_seqs: Annotated[int | None, _flag("The most sequences in one step.")] = None
+    max_num_batched_tokens: Annotated[int | None, _flag("The most tokens in one step.")] = None
+    enable_prefix_caching: Annotated[
+        bool | None, _flag("Reuse computed prefixes.", "--enable-prefix-caching/--no-enable-prefix-caching")
+    ] = None
+    load_format: Annotated[str | None, _flag("auto, or dummy for random weights.")] = None
+
+    def load(self, model: str) -> "LLM":
+        from sennit import LLM
+
+        return LLM(model, **self.options())
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    """The fields of `SamplingParams` that shape a printed reply."""
+
+    max_tokens: Annotated[int | None, _flag("By default, up to the end token or context limit.")] = None
+    min_tokens: Annotated[int | None, _flag("Don't stop before this many tokens.")] = None
+    temperature: Annotated[float | None, _flag("0 always takes the likeliest token.")] = None
+    top_p: Annotated[float | None, _flag("Keep the likeliest tokens up to this probability.")] = None
+    top_k: Annotated[int | None, _flag("Keep this many tokens; 0 keeps all.")] = None
+    min_p: Annotated[float | None, _flag("Drop tokens below this share of the likeliest.")] = None
+    seed: Annotated[int | None, _flag("Makes sampling repeatable.")] = None
+    presence_penalty: Annotated[float | None, _flag("Subtracted once a token is in the reply.")] = None
+    frequency_penalty: Annotated[float | None, _flag("Subtracted for each use in the reply.")] = None
+    repetition_penalty: Annotated[float | None, _flag("Above 1, discourages tokens seen so far.")] = None
+    logit_bias: Annotated[list[str] | None, _flag("ID=BIAS, added to a logit. Repeatable.")] = None
+    stop: Annotated[list[str] | None, _flag("Stop before this text. Repeatable.")] = None
+    stop_token_ids: Annotated[list[int] | None, _flag("Stop at this token. Repeatable.")] = None
+    ignore_eos: Annotated[bool | None, _flag("Go on past the end token.", "--ignore-eos")] = None
+
+    def params(self, llm: "LLM") -> "SamplingParams":
+        overrides = _given(self)
+        if self.logit_bias:
+            overrides["logit_bias"] = dict(map(_parse_logit_bias, self.logit_bias))
+        return llm.default_sampling_params(**overrides)
+
+
+def _given(flags: MemoryFlags | SamplingFlags) -> dict[str, Any]:
+    return {name: value for name, value in asdict(flags).items() if value is not None}
+
+
+def _parse_logit_bias(text: str) -> tuple[int, float]:
+    token_id, _, bias = text.partition("=")
+    try:
+        return int(token_id), float(bias)
+    except ValueError:
+        raise InvalidArgumentError(f"--logit-bias is {text!r}; expected ID=BIAS, such as 504=-5") from None
+
+
+def expand_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer each dataclass parameter as one flag per field, and gives the command the dataclass."""
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            parameters += inspect.signature(parameter.annotation).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        command(**values)
+
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    expanded.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return expanded
