@@ -1,0 +1,66 @@
+"""Checkpoints that both engines read: hub models, and the configs of shapes/ with random weights."""
+
+import json
+import shutil
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+from benchmarks.llama_cpp import CACHE, convert, note
+
+SHAPES = {path.stem: path for path in sorted((Path(__file__).parent / "shapes").glob("*.json"))}
+TOKENIZER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the converter needs some tokenizer
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
+
+
+def prepare(model: str) -> tuple[Path, Path]:
+    """The checkpoint folder and GGUF file of a hub id or a shape's name."""
+    if model in SHAPES:
+        folder = CACHE / "shapes" / model
+        if not folder.is_dir():
+            _write_random_checkpoint(SHAPES[model], folder)
+    else:
+        folder = _download(model, ["*.json", "model*.safetensors", "merges.txt", "tokenizer.model"])
+    return folder, convert(folder, model.replace("/", "--"))
+
+
+def _download(model: str, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns))
+    except LocalEntryNotFoundError as error:
+        raise SystemExit(f"{model} is not cached and the hub can't be reached") from error
+
+
+def _write_random_checkpoint(shape: Path, folder: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    note(f"Writing {shape.stem} with random weights")
+    partial = folder.with_name(f"{folder.name}.partial")
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(shape), dtype=torch.bfloat16)
+    model.save_pretrained(partial)
+    # transformers renames layer types as it saves, and the converter wants the hub's spelling.
+    shutil.copyfile(shape, partial / "config.json")
+    config = json.loads(shape.read_text())
+    if config["model_type"] == "kimi_linear":
+        _rename_dense_layers(partial / "model.safetensors", config["first_k_dense_replace"])
+    tokenizer = _download(TOKENIZER_MODEL, TOKENIZER_FILES)
+    for name in TOKENIZER_FILES:
+        shutil.copyfile(tokenizer / name, partial / name)
+    partial.rename(folder)
+
+
+def _rename_dense_layers(path: Path, num_dense_layers: int) -> None:
+    """transformers saves Kimi Linear's dense layers under `block_sparse_moe`; the converter wants `mlp`."""
+    from safetensors.torch import load_file, save_file
+
+    dense = tuple(f"model.layers.{index}." for index in range(num_dense_layers))
+    tensors = {
+        name.replace("block_sparse_moe", "mlp") if name.startswith(dense) else name: tensor
+        for name, tensor in load_file(path).items()
+    }
+    renamed = path.with_suffix(".renamed")  # the tensors still map the old file
+    save_file(tensors, renamed, metadata={"format": "pt"})
+    renamed.replace(path)

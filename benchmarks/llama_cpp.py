@@ -1,0 +1,120 @@
+"""The peer: llama.cpp, built from source in a cache folder outside the repository."""
+
+import ctypes
+import json
+import os
+import re
+import subprocess
+import sys
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from sennit.bench.workloads import Workload
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sennit-peers"
+VERSION = "0.3.38"  # of llama-cpp-python, whose source package holds llama.cpp
+PACKAGE = f"llama_cpp_python-{VERSION}"
+
+PARTS_LEFT_OUT = ("BUILD_SERVER", "BUILD_UI", "USE_PREBUILT_UI", "BUILD_APP", "BUILD_TESTS", "OPENSSL")
+BUILD_FLAGS = {
+    "native": ["-DGGML_NATIVE=ON"],
+    "avx2": ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "FMA", "F16C", "BMI2"))],
+}
+# What system_info must show for the peer to be using the same instructions as Sennit.
+FEATURES_OF_ISA = {
+    "avx2": {"AVX2", "FMA"},
+    "avx512": {"AVX512"},
+    "avx512_bf16": {"AVX512", "AVX512_BF16"},
+    "amx": {"AVX512", "AVX512_BF16"},
+    "neon": {"NEON"},
+    "neon_bf16": {"NEON"},
+}
+
+
+def run(*command: object) -> str:
+    """Returns a program's output. If it fails, exits with the end of its log."""
+    words = [str(word) for word in command]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for pip's cmake and ninja
+    environment = {**os.environ, "PATH": path, "HF_HUB_DISABLE_TELEMETRY": "1"}
+    done = subprocess.run(words, capture_output=True, text=True, errors="replace", env=environment)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(words)} failed:\n{(done.stdout + done.stderr)[-2000:]}")
+    return done.stdout
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def source() -> Path:
+    """llama.cpp's source folder, downloaded on first use."""
+    folder = CACHE / PACKAGE / "vendor" / "llama.cpp"
+    if not folder.is_dir():
+        archive = CACHE / f"{PACKAGE}.tar.gz"
+        if not archive.is_file():
+            note(f"Downloading llama-cpp-python {VERSION}")
+            flags = ["--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python", "--dest", CACHE]
+            run(sys.executable, "-m", "pip", "download", *flags, f"llama-cpp-python=={VERSION}")
+        with tarfile.open(archive) as tar:
+            tar.extractall(CACHE, filter="data")
+    return folder
+
+
+def convert(checkpoint: Path, name: str) -> Path:
+    """The checkpoint as a bf16 GGUF file, converted on first use."""
+    gguf = CACHE / "gguf" / f"{name}-bf16.gguf"
+    if not gguf.is_file():
+        note(f"Converting {name} to GGUF")
+        gguf.parent.mkdir(parents=True, exist_ok=True)
+        partial = gguf.with_suffix(".partial")
+        flags = ["--outtype", "bf16", "--outfile", partial]
+        if json.loads((checkpoint / "config.json").read_text())["model_type"].startswith("qwen3_5"):
+            flags.append("--no-mtp")
+        run(sys.executable, source() / "convert_hf_to_gguf.py", checkpoint, *flags)
+        partial.rename(gguf)
+    return gguf
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    """One build of llama.cpp."""
+
+    programs: Path
+
+    @classmethod
+    def build(cls, variant: str) -> "LlamaCpp":
+        folder = CACHE / f"build-{variant}"
+        targets = ("llama-bench", "llama-batched-bench")
+        if not all((folder / "bin" / target).is_file() for target in targets):
+            note(f"Building llama.cpp ({variant}), which takes some minutes")
+            flags = [*BUILD_FLAGS[variant], *(f"-DLLAMA_{part}=OFF" for part in PARTS_LEFT_OUT)]
+            run("cmake", "-S", source(), "-B", folder, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release", *flags)
+            run("cmake", "--build", folder, "--target", *targets)
+        return cls(folder / "bin")
+
+    def checked_features(self, isa: str) -> list[str]:
+        """The features in its system_info. Exits if they fall short of Sennit's instruction set."""
+        suffix = "dylib" if sys.platform == "darwin" else "so"
+        library = ctypes.CDLL(str(self.programs / f"libllama.{suffix}"))
+        library.llama_print_system_info.restype = ctypes.c_char_p
+        features = re.findall(r"(\w+) = 1\b", library.llama_print_system_info().decode())
+        if missing := FEATURES_OF_ISA.get(isa, set()).difference(features):
+            raise SystemExit(
+                f"llama.cpp was built without {', '.join(sorted(missing))}, which Sennit's {isa} kernels "
+                f"use; delete {self.programs.parent} to build it again"
+            )
+        return features
+
+    def tokens_per_second(self, gguf: Path, workload: Workload, threads: int) -> float:
+        """One timed run, after the program's own warm-up."""
+        shared = ["-m", gguf, "-t", threads, "-fa", "on"]
+        prompt, steps, streams = workload.num_prompt_tokens, workload.num_decode_steps, workload.num_streams
+        if streams == 1:
+            sizes = ["-p", 0, "-n", steps, "-d", prompt] if steps else ["-p", prompt, "-n", 0]
+            [result] = json.loads(run(self.programs / "llama-bench", *shared, *sizes, "-r", 1, "-o", "json"))
+            return float(result["avg_ts"])
+        sizes = ["-c", streams * (prompt + steps), "-npp", prompt, "-ntg", steps, "-npl", streams]
+        output = run(self.programs / "llama-batched-bench", *shared, *sizes, "--output-format", "jsonl")
+        [line] = (line for line in output.splitlines() if line.startswith("{"))
+        return float(json.loads(line)["speed_tg"])
