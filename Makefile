@@ -1,0 +1,65 @@
+# Each target installs what it needs into .venv. Pass flags with ARGS, as in `make test ARGS="-k chat"`.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= The capital of France is
+
+VENV := .venv
+BIN := $(VENV)/bin
+STAMPS := $(VENV)/stamps
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+# The folders are listed too, so that deleting a file also leads to a build.
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
+
+export PATH := $(abspath $(BIN)):$(PATH)
+export PROMPT
+
+.PHONY: run build test lint format stubs bench compare
+.NOTPARALLEL:
+
+run: build
+	$(BIN)/sennit generate $(MODEL) "$$PROMPT" --max-tokens 64 $(ARGS)
+
+build: $(STAMPS)/sennit
+
+test: build $(STAMPS)/group-test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: build $(STAMPS)/group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(STAMPS)/group-lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+stubs: build $(STAMPS)/group-lint
+	$(BIN)/python -m nanobind.stubgen --quiet --module sennit._native --output-file src/sennit/_native.pyi
+	$(BIN)/ruff check --fix-only --quiet src/sennit/_native.pyi
+	$(BIN)/ruff format --quiet src/sennit/_native.pyi
+
+bench: build
+	$(BIN)/sennit bench $(MODEL) $(ARGS)
+
+compare: build $(STAMPS)/group-compare
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+$(STAMPS)/venv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "error: $(PYTHON) is not Python 3.11 or later; name one, as in: make PYTHON=python3.12" >&2; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PIP_INSTALL) 'pip>=25.1'
+	@mkdir -p $(STAMPS) && touch $@
+
+# A dependency group of pyproject.toml. pip reads those from version 25.1.
+$(STAMPS)/group-%: pyproject.toml $(STAMPS)/venv
+	$(PIP_INSTALL) --group $*
+	@touch $@
+
+$(STAMPS)/sennit: $(STAMPS)/group-build $(BUILD_INPUTS)
+	$(PIP_INSTALL) --no-build-isolation --editable .
+	@touch $@
