@@ -78,7 +78,7 @@ def _as_numpy(value: Any) -> NDArray[Any]:
         raise InvalidArgumentError(f"Got a tensor on {value.device}; expected the CPU. Call .cpu() on it.")
     try:
         if value.dtype == torch.bfloat16:
-            return np.asarray(value.detach().view(torch.int16).numpy()).view(ml_dtypes.bfloat16)
+            return np.asarray(value.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16))
         return np.asarray(value.detach().numpy())
     except (TypeError, RuntimeError) as error:
         raise InvalidArgumentError(

@@ -114,7 +114,7 @@ def _list_file(path: Path) -> dict[str, TensorSource]:
 
 
 def _read_elements(path: Path, base: int, dtype: np.dtype[Any], first: int, count: int) -> NDArray[Any]:
-    """Read just these elements, so that neither a mapping nor the rest of the tensor becomes resident."""
+    """Read just these elements. safetensors would map the file, or read the whole tensor for a slice."""
     data = np.empty(count * dtype.itemsize, np.uint8)
     position, done = base + first * dtype.itemsize, 0
     try:

@@ -1,11 +1,11 @@
 """From chat messages to a prompt's tokens."""
 
 import secrets
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
-from os.path import commonprefix
 from typing import Any
 
 import tokenizers
@@ -65,14 +65,12 @@ class ChatEncoder:
         with suppress(SennitError):
             system = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, chat))
             # Many templates insist on a user's turn, so give them one that no real message starts like.
-            shared = len(
-                commonprefix([text, render([*system, {"role": "user", "content": "\ue000"}], False)])
-            )
+            shared = _shared_length(text, render([*system, {"role": "user", "content": "\ue000"}], False))
             if system or schemas or shared >= _MIN_DEFAULT_SYSTEM_CHARACTERS:
                 positions.append(shared)
         if add_generation_prompt and not continue_final_message:
             with suppress(SennitError):
-                positions.append(len(commonprefix([text, render(chat, False)])))
+                positions.append(_shared_length(text, render(chat, False)))
 
         ids, counts = self._escaper.encode(text, positions)
         boundaries = sorted({count for count in counts if 0 < count < len(ids)})
@@ -110,3 +108,8 @@ def _render_open(render: Render, chat: list[Message]) -> str:
             "Turn off continue_final_message."
         )
     return text if rest.startswith(" ") else text.rstrip()
+
+
+def _shared_length(text: str, other: str) -> int:
+    """The number of characters that both texts start with."""
+    return bisect_left(range(len(other)), True, key=lambda last: not text.startswith(other[: last + 1]))

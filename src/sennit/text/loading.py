@@ -1,5 +1,6 @@
 """Reading a folder's tokenizer files into the tokenizer that transformers would build from them."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,13 @@ def _from_json(folder: Path, kind: str, settings: Mapping[str, Any]) -> tokenize
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         backend.decoder = decoders.Sequence(steps)
+    elif kind == "GPT2Tokenizer" and backend.pre_tokenizer is not None:
+        # SmolLM2's file splits off digits first. transformers leaves that step out, which changes how
+        # white space before a digit is grouped.
+        splitters = json.loads(backend.pre_tokenizer.__getstate__()).get("pretokenizers", [])
+        if [step["type"] for step in splitters] == ["Digits", "ByteLevel"]:
+            add_space = bool(settings.get("add_prefix_space"))
+            backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_space)
     return backend
 
 
