@@ -1,0 +1,38 @@
+"""Sennit: a fast, exact inference engine for language models on CPUs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from sennit.errors import CheckpointError, GenerationError, InvalidArgumentError, SennitError
+
+if TYPE_CHECKING:
+    from sennit.engine.outputs import CompletionOutput, Delta, Logprob, RequestOutput
+    from sennit.engine.params import SamplingParams
+    from sennit.llm import LLM
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "CompletionOutput",
+    "Delta",
+    "GenerationError",
+    "InvalidArgumentError",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "SennitError",
+]
+
+# Imported on first use, so that `sennit --help` doesn't load the engine.
+_HOMES = {
+    "LLM": "llm",
+    "SamplingParams": "engine.params",
+    **dict.fromkeys(("CompletionOutput", "Delta", "Logprob", "RequestOutput"), "engine.outputs"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sennit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"sennit.{_HOMES[name]}"), name)

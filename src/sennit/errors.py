@@ -8,6 +8,10 @@ class SennitError(Exception):
 class InvalidArgumentError(SennitError, ValueError):
     """An option, prompt or message that can't be accepted."""
 
+    def __init__(self, message: str, argument: str | None = None) -> None:
+        super().__init__(message)
+        self.argument = argument
+
 
 class CheckpointError(SennitError, ValueError):
     """A model that can't be found, can't be read, or can't be computed correctly."""

@@ -1,0 +1,112 @@
+#include <nanobind/stl/vector.h>
+
+#include "bindings/held.h"
+
+namespace sennit {
+namespace {
+
+using namespace nb::literals;
+
+// Binds a method that records an Op, whose fields are the method's arguments in order.
+template <class Op, class... Arguments, class... Names>
+void def_op(nb::class_<HeldPlan>& plan_class, const char* name, const Names&... names) {
+  const auto record = [](HeldPlan& plan, const Arguments&... arguments) {
+    const auto field = [&]<class T>(const T& argument) {
+      if constexpr (std::is_same_v<T, Array> || std::is_same_v<T, OptionalArray>) {
+        return plan.hold(argument);
+      } else if constexpr (std::is_same_v<T, HeldMatrix>) {
+        require(argument.data, "the matrix has no storage");
+        plan.hold(argument.storage);
+        return Matrix(argument);
+      } else {
+        return argument;
+      }
+    };
+    plan.add(Op{field(arguments)...});
+  };
+  plan_class.def(name, record, names...);
+}
+
+void bind_layouts(nb::module_& module) {
+  nb::class_<HeldMatrix>(module, "Matrix")
+      .def(
+          "__init__",
+          [](HeldMatrix* self, const Kernels& kernels, DType dtype, int outputs, int inputs, int groups,
+             bool gated) {
+            new (self) HeldMatrix{make_matrix(kernels, dtype, groups, outputs, inputs, gated), {}};
+          },
+          "kernels"_a, "dtype"_a, "outputs"_a, "inputs"_a, "groups"_a = 1, "gated"_a = false)
+      .def(
+          "attach",
+          [](HeldMatrix& matrix, const Array& storage) {
+            const Tensor bytes = Keeper().hold(storage);
+            require(bytes.dtype == DType::kBytes && bytes.rows == 1 && bytes.columns == matrix.bytes(),
+                    "the matrix needs ", matrix.bytes(), " bytes of storage");
+            matrix.storage = storage;
+            matrix.data = bytes.data;
+          },
+          "storage"_a, "Give the matrix `nbytes` zeroed bytes to live in.")
+      .def_prop_ro("nbytes", &Matrix::bytes)
+      .def_ro("dtype", &Matrix::dtype)
+      .def_ro("groups", &Matrix::groups)
+      .def_ro("outputs", &Matrix::outputs)
+      .def_ro("inputs", &Matrix::inputs)
+      .def_ro("gated", &Matrix::gated);
+
+  nb::class_<PageLayout>(module, "PageLayout")
+      .def(nb::new_(&make_page_layout), "kernels"_a, "dtype"_a, "heads"_a, "key_dim"_a, "value_dim"_a,
+           "latent"_a = false)
+      .def_prop_ro("nbytes", &PageLayout::bytes);
+
+  nb::class_<Window>(module, "Window").def(nb::init<int, int>(), "sliding"_a = 0, "chunk"_a = 0);
+}
+
+}  // namespace
+
+void bind_plan(nb::module_& module) {
+  bind_layouts(module);
+  nb::class_<HeldPlan> plan(module, "Plan");
+  plan.def(nb::init<const Kernels&, int>(), "kernels"_a, "max_tokens"_a)
+      .def("__len__", &Plan::size)
+      .def("begin_head", &Plan::begin_head, "max_outputs"_a)
+      .def("set_profiling", &Plan::set_profiling, "on"_a)
+      .def("seconds", &Plan::seconds)
+      .def(
+          "run",
+          [](HeldPlan& self, ThreadPool& pool, HeldBatch& batch, std::optional<int> stop) {
+            const nb::gil_scoped_release unlocked;
+            return self.run(pool, batch, stop.value_or(-1));
+          },
+          "pool"_a, "batch"_a, "stop"_a = nb::none());
+
+  using A = Array;
+  using Maybe = OptionalArray;
+  const nb::object none = nb::none();
+  const auto no_activation = Activation::kNone;
+  def_op<Pack, A, HeldMatrix, int, int, bool>(plan, "pack", "source"_a, "matrix"_a, "group"_a = 0,
+                                              "first"_a = 0, "up"_a = false);
+  def_op<Embed, HeldMatrix, A, float, bool>(plan, "embed", "table"_a, "out"_a, "scale"_a = 1.0,
+                                            "add_positions"_a = false);
+  def_op<Linear, A, HeldMatrix, A, Maybe, Activation, float, bool, Maybe, int, int>(
+      plan, "linear", "x"_a, "matrix"_a, "out"_a, "bias"_a = none, "activation"_a = no_activation,
+      "scale"_a = 1.0, "accumulate"_a = false, "offsets"_a = none, "x_step"_a = 0, "out_step"_a = 0);
+  def_op<Norm, A, A, Maybe, Maybe, int, float, bool, Maybe, Activation, bool, bool>(
+      plan, "norm", "x"_a, "out"_a, "weight"_a.none(), "bias"_a.none(), "width"_a, "epsilon"_a,
+      "center"_a = false, "gate"_a = none, "gate_activation"_a = no_activation, "gate_first"_a = false,
+      "accumulate"_a = false);
+  def_op<Map, A, A, Activation, float, float, Maybe, bool>(
+      plan, "map", "x"_a, "out"_a, "activation"_a = no_activation, "input_scale"_a = 1.0, "scale"_a = 1.0,
+      "factor"_a = none, "accumulate"_a = false);
+  def_op<RotaryTable, A, A, float>(plan, "rotary_table", "frequencies"_a, "out"_a, "scale"_a = 1.0);
+  def_op<Rotate, A, A, int, bool>(plan, "rotate", "x"_a, "table"_a, "head_dim"_a, "interleaved"_a = false);
+  def_op<WriteCache, A, Maybe, A, PageLayout, int>(plan, "write_cache", "keys"_a, "values"_a.none(),
+                                                   "pages"_a, "layout"_a, "track"_a);
+  def_op<Attention, A, A, A, PageLayout, int, float, Window, float, Maybe, Maybe, Maybe>(
+      plan, "attention", "queries"_a, "out"_a, "pages"_a, "layout"_a, "track"_a, "scale"_a, "window"_a,
+      "softcap"_a = 0.0, "slopes"_a = none, "sinks"_a = none, "partials"_a = none);
+  def_op<GatherOutputs, A, A>(plan, "gather_outputs", "x"_a, "out"_a);
+  def_op<Sample, A>(plan, "sample", "logits"_a);
+  def_op<Probe, A, DType, int64_t, A>(plan, "probe", "memory"_a, "dtype"_a, "rounds"_a, "operations"_a);
+}
+
+}  // namespace sennit

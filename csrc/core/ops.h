@@ -1,0 +1,147 @@
+// The ops of a plan, as plain arguments, and the table of kernels that an instruction set provides.
+#pragma once
+
+#include "core/step.h"
+#include "core/types.h"
+#include "core/worker.h"
+
+namespace sennit {
+
+// Writes `source`'s rows into a matrix, from output `first` on. `up` picks the half of a gated matrix.
+struct Pack {
+  Tensor source;
+  Matrix matrix;
+  int group;
+  int first;
+  bool up;
+};
+
+// out = scale * table[token], or out += table[position] for learned positions.
+struct Embed {
+  Matrix table;
+  Tensor out;
+  float scale;
+  bool add_positions;
+};
+
+// out (+)= scale * activation(x W + bias), times the up half if the matrix is gated.
+// With `offsets`, group g takes rows offsets[g] to offsets[g + 1]. Without, each group takes all rows, and
+// its columns of x and out are `x_step` and `out_step` after the previous group's.
+struct Linear {
+  Tensor x;
+  Matrix matrix;
+  Tensor out;
+  Tensor bias;  // [2, outputs] if gated
+  Activation activation;
+  float scale;
+  bool accumulate;
+  Tensor offsets;
+  int x_step;
+  int out_step;
+};
+
+// RMS or layer norm over each run of `width` columns. The weight and bias span one run or the whole row.
+struct Norm {
+  Tensor x;
+  Tensor out;
+  Tensor weight;
+  Tensor bias;
+  int width;
+  float epsilon;
+  bool center;
+  Tensor gate;
+  Activation gate_activation;
+  bool gate_first;  // gate the input, not the result
+  bool accumulate;
+};
+
+// out (+)= scale * activation(input_scale * x) * factor. A factor with one column applies to the whole row.
+struct Map {
+  Tensor x;
+  Tensor out;
+  Activation activation;
+  float input_scale;
+  float scale;
+  Tensor factor;
+  bool accumulate;
+};
+
+// out[row] = scale * [cos | sin](position * frequencies)
+struct RotaryTable {
+  Tensor frequencies;
+  Tensor out;
+  float scale;
+};
+
+// Rotates the first table.columns channels of each head in place.
+struct Rotate {
+  Tensor x;
+  Tensor table;
+  int head_dim;
+  bool interleaved;
+};
+
+// `pages` has a row per page, and each sequence's table for `track` lists its pages.
+struct WriteCache {
+  Tensor keys;
+  Tensor values;
+  Tensor pages;
+  PageLayout layout;
+  int track;
+};
+
+struct Attention {
+  Tensor queries;
+  Tensor out;
+  Tensor pages;
+  PageLayout layout;
+  int track;
+  float scale;
+  Window window;
+  float softcap;
+  Tensor slopes;    // ALiBi, per query head
+  Tensor sinks;     // a logit without a value, per query head
+  Tensor partials;  // room for split-KV; a sequence that doesn't fit stays whole
+};
+
+// Copies the rows that the step's outputs name.
+struct GatherOutputs {
+  Tensor x;
+  Tensor out;
+};
+
+struct Sample {
+  Tensor logits;
+};
+
+// Reads all of `memory`, or runs `rounds` of multiplications on registers: the machine's two limits.
+struct Probe {
+  Tensor memory;
+  DType dtype;
+  int64_t rounds;
+  Tensor operations;  // receives the arithmetic operations in one round of one thread
+};
+
+// clang-format off
+#define SENNIT_FOR_EACH_OP(X) \
+  X(Pack) X(Embed) X(Linear) X(Norm) X(Map) X(RotaryTable) X(Rotate) X(WriteCache) X(Attention) \
+  X(GatherOutputs) X(Sample) X(Probe)
+// clang-format on
+
+struct Kernels {
+  const char* name;
+  bool bf16_inputs;  // bf16 weights multiply bf16 activations, not fp32 ones
+  int bf16_depth_multiple;
+#define SENNIT_MEMBER(Op) void (*run_##Op)(const Op&, const Step&, Worker&);
+  SENNIT_FOR_EACH_OP(SENNIT_MEMBER)
+#undef SENNIT_MEMBER
+
+  SENNIT_INLINE DType input_dtype(DType weights) const {
+    return weights == DType::kBFloat16 && bf16_inputs ? DType::kBFloat16 : DType::kFloat32;
+  }
+  SENNIT_INLINE int depth(DType weights, int inputs) const {
+    return round_up(inputs, weights == DType::kBFloat16 ? bf16_depth_multiple : 1);
+  }
+};
+
+}  // namespace sennit

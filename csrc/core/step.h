@@ -1,0 +1,64 @@
+// What the kernels see of one step. Batch owns the memory and has checked every index.
+#pragma once
+
+#include "core/types.h"
+
+namespace sennit {
+
+struct Table {
+  const int32_t* entries = nullptr;
+  int size = 0;
+};
+
+struct Sequence {
+  int first_row = 0;
+  int num_rows = 0;
+  int start = 0;  // tokens computed before this step, and so the position of the first row
+  int num_tables = 0;
+  const Table* tables = nullptr;  // one per cache track
+};
+
+struct Sampling {
+  float temperature = 1;
+  float top_p = 1;
+  float min_p = 0;
+  int top_k = 0;
+  float repetition_penalty = 1;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  uint64_t seed = 0;
+  uint64_t sample_index = 0;
+  bool processed_logprobs = false;  // report the sampled distribution, not the raw logits'
+  int prompt_length = 0;
+  int min_length = 0;  // end tokens are masked while the sequence is shorter
+  Table end_tokens;
+  Table bias_tokens;
+  const float* bias_values = nullptr;
+  const int32_t* history = nullptr;  // the sequence so far
+};
+
+// A row whose logits are wanted, either to sample a token or to score a known one.
+struct Output {
+  int row = 0;
+  int length = 0;                      // tokens up to and including this row
+  const Sampling* sampling = nullptr;  // absent: score `token`
+  const uint32_t* allowed = nullptr;   // optional, a bit per token
+  int token = 0;                       // becomes kNoToken if the logits are NaN or nothing is allowed
+  int num_top = 0;
+  bool all_logprobs = false;
+  float* logprobs = nullptr;  // optional: the token's, then the top tokens' or the whole vocabulary's
+  int32_t* ids = nullptr;     // the token, its rank, then the top tokens
+};
+inline constexpr int kNoToken = -1;
+
+struct Step {
+  int num_rows = 0;  // tokens in the body of a plan, outputs of the current slice in its head
+  int num_sequences = 0;
+  const Sequence* sequences = nullptr;
+  const int32_t* tokens = nullptr;
+  const int32_t* positions = nullptr;
+  const int32_t* row_sequences = nullptr;
+  Output* outputs = nullptr;
+};
+
+}  // namespace sennit

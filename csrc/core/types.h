@@ -1,0 +1,101 @@
+// Plain data shared by the runtime and by the kernels of every instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// A function that several instruction sets include must never be emitted out of line: the linker would
+// keep one copy, perhaps the AVX-512 one, for all callers.
+#define SENNIT_INLINE inline __attribute__((always_inline))
+
+namespace sennit {
+
+using Byte = unsigned char;
+
+// Outputs in a panel of packed weights. A page of keys is one panel, so this is also the page size.
+inline constexpr int kPanel = 32;
+inline constexpr int kHalfPanel = kPanel / 2;
+inline constexpr int kPageTokens = kPanel;
+inline constexpr int kCacheLine = 64;
+
+// These limits bound every kernel's use of its thread's scratch memory.
+inline constexpr int kMaxHeadDim = 1024;
+inline constexpr int kMaxVocab = 1 << 22;
+inline constexpr size_t kScratchBytes = size_t{96} << 20;
+
+enum class DType : uint8_t { kFloat32, kBFloat16, kFloat16, kInt32, kBytes };
+
+SENNIT_INLINE constexpr int size_of(DType dtype) {
+  return dtype == DType::kBytes ? 1 : dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : 4;
+}
+SENNIT_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+SENNIT_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+SENNIT_INLINE constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+SENNIT_INLINE constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+
+// A two-dimensional view whose rows are contiguous. An absent optional argument has no data.
+struct Tensor {
+  Byte* data = nullptr;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t stride = 0;  // bytes between rows
+  DType dtype = DType::kFloat32;
+
+  SENNIT_INLINE explicit operator bool() const { return data != nullptr; }
+  template <class T = Byte>
+  SENNIT_INLINE T* row(int64_t index) const {
+    return reinterpret_cast<T*>(data + index * stride);
+  }
+};
+
+// Weights packed as [group][panel][depth][kPanel]; bf16 keeps each pair of depths in one 32-bit word.
+// A gated matrix has the gate in the first half of each panel and the matching up outputs in the second.
+struct Matrix {
+  Byte* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int groups = 1;  // experts or heads
+  int outputs = 0;
+  int inputs = 0;
+  int depth = 0;  // inputs, padded with zeros to the instruction set's multiple
+  bool gated = false;
+
+  SENNIT_INLINE int panel_outputs() const { return gated ? kHalfPanel : kPanel; }
+  SENNIT_INLINE int64_t panels() const { return ceil_div(outputs, panel_outputs()); }
+  SENNIT_INLINE int64_t panel_bytes() const { return int64_t{depth} * kPanel * size_of(dtype); }
+  SENNIT_INLINE int64_t bytes() const { return groups * panels() * panel_bytes(); }
+  SENNIT_INLINE Byte* panel(int64_t group, int64_t index) const {
+    return data + (group * panels() + index) * panel_bytes();
+  }
+};
+
+// One layer's share of a page: for each head, a panel of keys [key_depth][kPageTokens] and then panels
+// of values [kPageTokens][kPanel], the last of which may be half as wide. A latent cache stores only
+// keys, and their first value_dim channels serve as the values.
+struct PageLayout {
+  DType dtype = DType::kFloat32;
+  int heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+  int key_depth = 0;
+  bool latent = false;
+
+  SENNIT_INLINE int64_t value_width() const { return round_up(value_dim, kHalfPanel); }
+  SENNIT_INLINE int64_t key_bytes() const { return int64_t{key_depth} * kPageTokens * size_of(dtype); }
+  SENNIT_INLINE int64_t value_bytes() const { return value_width() * kPageTokens * size_of(dtype); }
+  SENNIT_INLINE int64_t head_bytes() const { return key_bytes() + (latent ? 0 : value_bytes()); }
+  SENNIT_INLINE int64_t bytes() const { return heads * head_bytes(); }
+};
+
+// Which earlier keys a query sees: the last `sliding` ones, or those of its own `chunk`. Zero is no limit.
+struct Window {
+  int sliding = 0;
+  int chunk = 0;
+
+  SENNIT_INLINE int first_key(int position) const {
+    return most(sliding ? position - sliding + 1 : 0, chunk ? position / chunk * chunk : 0);
+  }
+};
+
+enum class Activation : uint8_t { kNone, kSilu, kSigmoid, kGelu, kGeluTanh, kRelu, kTanh };
+
+}  // namespace sennit

@@ -1,0 +1,45 @@
+// Measures the machine's limits with the instructions that the tiles use.
+#include "kernels/kernels.h"
+
+namespace sennit::SENNIT_ISA {
+namespace {
+
+template <bool kDot, class Pairs = Words>
+Vec multiply_registers(int64_t rounds) {
+  Vec sums[kAccumulators];
+  unroll<kAccumulators>(SENNIT_UNROLLED(i) { sums[i] = splat(float(rounds + i)); });
+  const Vec factor = splat(1.0f / float(rounds));
+  for (int64_t round = 0; round < rounds; ++round) {
+    unroll<kAccumulators>(SENNIT_UNROLLED(i) {
+      if constexpr (kDot) {
+        sums[i] = dot_pairs((Pairs)factor, (Pairs)factor, sums[i]);
+      } else {
+        sums[i] = fma(sums[i], factor, factor);
+      }
+    });
+  }
+  Vec total{};
+  unroll<kAccumulators>(SENNIT_UNROLLED(i) { total += sums[i]; });
+  return total;
+}
+
+}  // namespace
+
+void run(const Probe& op, const Step&, Worker& worker) {
+  const bool dot = kHasBf16Dot && op.dtype == DType::kBFloat16;
+  Vec* sink = worker.scratch().take<Vec>(1);
+  *sink = dot ? multiply_registers<kHasBf16Dot>(op.rounds) : multiply_registers<false>(op.rounds);
+  worker.share(op.memory.rows, [&](int64_t row) {
+    const Byte* bytes = op.memory.row(row);
+    Words seen{};
+    for (int64_t line = 0; line + kCacheLine <= op.memory.columns; line += kCacheLine) {
+      __builtin_prefetch(bytes + line + 4096, 0, 2);
+      unroll<kCacheLine / sizeof(Vec)>(
+          SENNIT_UNROLLED(i) { seen |= load<Words>(bytes + line + i * sizeof(Vec)); });
+    }
+    store(sink, seen);
+  });
+  worker.split(1, [&](int64_t) { *op.operations.row<int32_t>(0) = kAccumulators * kLanes * (dot ? 4 : 2); });
+}
+
+}  // namespace sennit::SENNIT_ISA

@@ -1,0 +1,99 @@
+#include "kernels/tile.h"
+
+namespace sennit::SENNIT_ISA {
+namespace {
+
+// The widest pass whose accumulators, weights, broadcast and mask fit the registers.
+constexpr int vectors_per_pass(int rows, int columns) {
+  int vectors = columns / kLanes;
+  while (vectors > 2 && (rows + 1) * vectors > kAccumulators + 2) vectors /= 2;
+  return vectors;
+}
+
+// Adds one word of depth: a pair for bf16, a single input otherwise.
+template <DType kWeights, int kRows, int kVectors>
+SENNIT_INLINE void accumulate(const Byte* x, int64_t x_stride, const Byte* weights,
+                              Vec (&sums)[kRows][kVectors]) {
+  const auto add_products = [&](int input, auto load_weights) __attribute__((always_inline)) {
+    Vec w[kVectors];
+    unroll<kVectors>(SENNIT_UNROLLED(v) { w[v] = load_weights(v); });
+    unroll<kRows>(SENNIT_UNROLLED(r) {
+      const Vec value = splat(load<float>(x + r * x_stride + input * sizeof(float)));
+      unroll<kVectors>(SENNIT_UNROLLED(v) { sums[r][v] = fma(value, w[v], sums[r][v]); });
+    });
+  };
+  if constexpr (kWeights != DType::kBFloat16) {
+    add_products(0, [&](int v) { return load_as(weights, kWeights, v * kLanes); });
+  } else if constexpr (kHasBf16Dot) {
+    Words w[kVectors];
+    unroll<kVectors>(SENNIT_UNROLLED(v) { w[v] = load<Words>(weights + v * sizeof(Vec)); });
+    unroll<kRows>(SENNIT_UNROLLED(r) {
+      const Words pair = Words{} + load<uint32_t>(x + r * x_stride);
+      unroll<kVectors>(SENNIT_UNROLLED(v) { sums[r][v] = dot_pairs(w[v], pair, sums[r][v]); });
+    });
+  } else {
+    add_products(0, [&](int v) { return (Vec)(load<Words>(weights + v * sizeof(Vec)) << 16); });
+    asm("" : "+r"(weights));  // reload: keeping the words would spill accumulators
+    add_products(1, [&](int v) { return (Vec)(load<Words>(weights + v * sizeof(Vec)) & 0xFFFF0000); });
+  }
+}
+
+template <DType kWeights, int kRows, int kColumns>
+void multiply_rows(const Tile& tile) {
+  constexpr int kVectors = vectors_per_pass(kRows, kColumns);
+  constexpr int kPasses = kColumns / (kVectors * kLanes);
+  constexpr int kInputsPerStep = kWeights == DType::kBFloat16 ? 2 : 1;
+  constexpr int kColumnBytes = kInputsPerStep * size_of(kWeights);
+  constexpr int kStepBytes = kColumns * kColumnBytes;
+  const int64_t x_stride = tile.x_stride;
+  const int64_t ahead_step = kStepBytes / tile.ahead_slowdown + (kStepBytes % tile.ahead_slowdown != 0);
+
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int column = pass * kVectors * kLanes;
+    Vec sums[kRows][kVectors];
+    unroll<kRows * kVectors>(SENNIT_UNROLLED(i) { sums[i / kVectors][i % kVectors] = Vec{}; });
+    const Byte* x = tile.x;
+    for (int block = 0; block < tile.num_blocks; ++block) {
+      const int depth = block + 1 < tile.num_blocks ? tile.depth : tile.last_depth;
+      const Byte* weights = tile.blocks[block] + tile.offset + column * kColumnBytes;
+      const Byte* const end = weights + ceil_div(depth, kInputsPerStep) * kStepBytes;
+      const Byte* ahead = tile.ahead[block] + tile.ahead_offset;
+      do {
+        if constexpr (kPasses == 1) {
+          unroll<ceil_div(kStepBytes, kCacheLine)>(
+              SENNIT_UNROLLED(line) { __builtin_prefetch(ahead + line * kCacheLine, 0, 2); });
+        } else {
+          __builtin_prefetch(ahead + column * kColumnBytes, 0, 2);
+        }
+        accumulate<kWeights>(x, x_stride, weights, sums);
+        ahead += ahead_step;
+        x += kInputsPerStep * size_of(input_dtype(kWeights));
+      } while ((weights += kStepBytes) != end);
+    }
+    float* const out = tile.out + column;
+    const int64_t out_stride = tile.out_stride;
+    unroll<kRows * kVectors>(SENNIT_UNROLLED(i) {
+      store(out + i / kVectors * out_stride + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
+    });
+  }
+}
+
+template <DType kWeights, int... kIndex>
+SENNIT_INLINE void dispatch(int rows, int columns, const Tile& tile, std::integer_sequence<int, kIndex...>) {
+  static constexpr void (*kTiles[2][kTileRows])(const Tile&) = {
+      {multiply_rows<kWeights, kIndex + 1, kHalfPanel>...}, {multiply_rows<kWeights, kIndex + 1, kPanel>...}};
+  kTiles[columns == kPanel][rows - 1](tile);
+}
+
+}  // namespace
+
+void multiply(DType weights, int rows, int columns, const Tile& tile) {
+  constexpr auto kHeights = std::make_integer_sequence<int, kTileRows>{};
+  switch (weights) {
+    case DType::kBFloat16: return dispatch<DType::kBFloat16>(rows, columns, tile, kHeights);
+    case DType::kFloat16: return dispatch<DType::kFloat16>(rows, columns, tile, kHeights);
+    default: return dispatch<DType::kFloat32>(rows, columns, tile, kHeights);
+  }
+}
+
+}  // namespace sennit::SENNIT_ISA

@@ -1,0 +1,51 @@
+// The one multiplication that matmul and attention share: a few rows times a packed panel.
+//
+// A vector lane is an output, and it sums over the depth in ascending order whatever the number of rows.
+// That is what makes results independent of the batch.
+#pragma once
+
+#include "simd/vector.h"
+
+namespace sennit::SENNIT_ISA {
+
+inline constexpr int kTileRows = kAccumulators / 2;
+inline constexpr int kBf16DepthMultiple = 2;
+
+struct Tile {
+  const Byte* x;  // in the input dtype, and readable up to the padded depth
+  int64_t x_stride;
+  float* out;
+  int64_t out_stride;  // in floats
+
+  // The panel may lie in several blocks along the depth, as values do in pages.
+  const Byte* const* blocks;
+  int num_blocks;
+  int64_t offset;  // added to each block's address
+  int depth;
+  int last_depth;
+
+  // While it reads block b, the tile prefetches from ahead[b] + ahead_offset at 1 / ahead_slowdown of its
+  // own pace, so that several tiles can share the work of fetching what comes next.
+  const Byte* const* ahead;
+  int64_t ahead_offset;
+  int ahead_slowdown;
+};
+
+// `columns` is kPanel or kHalfPanel, and rows is at most kTileRows.
+void multiply(DType weights, int rows, int columns, const Tile& tile);
+
+SENNIT_INLINE constexpr DType input_dtype(DType weights) {
+  return weights == DType::kBFloat16 && kHasBf16Dot ? DType::kBFloat16 : DType::kFloat32;
+}
+
+// Cuts rows into the fewest tiles, of nearly equal height, and calls body(tile, num_tiles, first, height).
+template <class Body>
+SENNIT_INLINE void for_tiles(int rows, Body body) {
+  const int num_tiles = ceil_div(rows, kTileRows);
+  const int height = rows / num_tiles, num_taller = rows % num_tiles;
+  for (int tile = 0; tile < num_tiles; ++tile) {
+    body(tile, num_tiles, tile * height + int(least(tile, num_taller)), height + (tile < num_taller));
+  }
+}
+
+}  // namespace sennit::SENNIT_ISA

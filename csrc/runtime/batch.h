@@ -1,0 +1,70 @@
+// The host's description of one step, and the tables that all layers read.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/step.h"
+
+namespace sennit {
+
+// One sequence's sampling settings and the tokens it has so far.
+struct Sampler {
+  Sampling settings;  // its pointers are set by view()
+  std::vector<int32_t> history;
+  std::vector<int32_t> end_tokens;
+  std::vector<int32_t> bias_tokens;
+  std::vector<float> bias_values;
+
+  const Sampling* view();
+};
+
+struct Copy {
+  const Byte* source;
+  Byte* target;
+  int64_t size;
+};
+
+class Batch {
+ public:
+  void clear();
+
+  // Appends a sequence that has `start` computed tokens. `tables` has a list per cache track.
+  void add_sequence(const std::vector<int32_t>& tokens, int start,
+                    const std::vector<std::vector<int32_t>>& tables);
+
+  // Both ask for logits of the last sequence added, and fill a row of `logprobs` and `ids` per output.
+  // `score` rates `targets` at the rows from `first` on. `sample` draws a token at each of the last `count`.
+  void score(int first, const std::vector<int32_t>& targets, Tensor logprobs, Tensor ids);
+  void sample(std::shared_ptr<Sampler> sampler, int count, Tensor logprobs, Tensor ids, Tensor allowed);
+
+  // Copies one row of a pool to another before the step.
+  void copy(Tensor pool, int64_t source, int64_t target);
+
+  // Points the tables at their final places. Valid until the batch changes.
+  Step view();
+
+  const std::vector<Output>& outputs() const { return outputs_; }
+  const std::vector<Copy>& copies() const { return copies_; }
+
+  // Refuses a token, or a destination, that doesn't fit logits of this width.
+  void check_outputs(int vocab_size) const;
+
+ private:
+  struct Source {
+    std::shared_ptr<Sampler> sampler;
+    int64_t logprob_columns;
+    int64_t allowed_columns;
+  };
+
+  Output& add_output(int offset, int index, Tensor logprobs, Tensor ids, Source source);
+
+  std::vector<Sequence> sequences_;
+  std::vector<int32_t> tokens_, positions_, row_sequences_, table_entries_;
+  std::vector<Table> tables_;
+  std::vector<Output> outputs_;
+  std::vector<Source> sources_;
+  std::vector<Copy> copies_;
+};
+
+}  // namespace sennit

@@ -1,0 +1,52 @@
+// Checks each op's shapes when it is recorded, and each step's indices before it runs, so that kernels
+// can trust both.
+#pragma once
+
+#include <limits>
+#include <vector>
+
+#include "core/ops.h"
+
+namespace sennit {
+
+class Contract {
+ public:
+  Contract(const Kernels& kernels, int max_rows)
+      : kernels_(kernels), max_tokens_(max_rows), max_rows_(max_rows) {}
+
+  // Later ops run on slices of at most this many outputs.
+  void begin_head(int max_outputs);
+
+#define SENNIT_DECLARE(Op) void add(const Op& op);
+  SENNIT_FOR_EACH_OP(SENNIT_DECLARE)
+#undef SENNIT_DECLARE
+
+  void check(const Step& step) const;
+  int num_logits() const { return num_logits_; }
+
+ private:
+  struct PagedTrack {
+    int track;
+    int64_t num_pages;
+    int sliding;
+    int chunk;
+    bool operator==(const PagedTrack&) const = default;
+  };
+
+  // Any float type, or float32 alone, with a row for each row of a step.
+  void require_rows(const char* name, const Tensor& tensor, int64_t columns) const;
+  void require_float32_rows(const char* name, const Tensor& tensor, int64_t columns) const;
+  void require_pages(const Tensor& pages, const PageLayout& layout, int track, Window window);
+  void require_body() const;
+
+  const Kernels& kernels_;
+  int max_tokens_;
+  int max_rows_;
+  bool in_head_ = false;
+  int num_embeddings_ = std::numeric_limits<int>::max();
+  int num_positions_ = std::numeric_limits<int>::max();
+  int num_logits_ = 0;
+  std::vector<PagedTrack> paged_tracks_;
+};
+
+}  // namespace sennit

@@ -1,0 +1,40 @@
+#include "runtime/memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <new>
+
+#include "runtime/require.h"
+
+namespace sennit {
+
+size_t system_page_bytes() { return sysconf(_SC_PAGESIZE); }
+
+Memory::Memory(size_t size, bool huge_pages) : mapped_(size + 2 * kHugePageBytes), size_(size) {
+  if (mapped_ < size) throw std::bad_alloc();
+  mapping_ =
+      mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapping_ == MAP_FAILED) throw std::bad_alloc();
+  data_ = static_cast<Byte*>(mapping_) + (-reinterpret_cast<uintptr_t>(mapping_) & (kHugePageBytes - 1));
+#ifdef MADV_HUGEPAGE
+  madvise(mapping_, mapped_, huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+#else
+  (void)huge_pages;
+#endif
+}
+
+Memory::~Memory() { munmap(mapping_, mapped_); }
+
+void Memory::release(size_t offset, size_t size) {
+  const size_t page = system_page_bytes(), end = round_up(size_, page);
+  require(offset <= end && size <= end - offset && offset % page == 0 && size % page == 0,
+          "the range to release must be whole system pages inside the memory");
+#ifdef __linux__
+  madvise(data_ + offset, size, MADV_DONTNEED);
+#else
+  mmap(data_ + offset, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+#endif
+}
+
+}  // namespace sennit

@@ -1,0 +1,75 @@
+#include "runtime/plan.h"
+
+#include <chrono>
+#include <cstring>
+
+#include "runtime/require.h"
+
+namespace sennit {
+namespace {
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+void run_copy(const Copy& copy, Worker& worker) {
+  constexpr int64_t kPiece = 64 << 10;
+  worker.split(ceil_div(copy.size, kPiece), [&](int64_t piece) {
+    std::memcpy(copy.target + piece * kPiece, copy.source + piece * kPiece,
+                least(kPiece, copy.size - piece * kPiece));
+  });
+}
+
+}  // namespace
+
+Matrix make_matrix(const Kernels& kernels, DType dtype, int groups, int outputs, int inputs, bool gated) {
+  require(groups > 0 && outputs > 0 && inputs > 0 && inputs < (1 << 22) &&
+              double(groups) * outputs * inputs < 0x1p42,
+          "a matrix of ", groups, " by ", outputs, " by ", inputs, " is empty or too large");
+  return {nullptr, dtype, groups, outputs, inputs, kernels.depth(dtype, inputs), gated};
+}
+
+PageLayout make_page_layout(const Kernels& kernels, DType dtype, int heads, int key_dim, int value_dim,
+                            bool latent) {
+  require(least(key_dim, value_dim) > 0 && most(key_dim, value_dim) <= kMaxHeadDim, "the head size is ",
+          key_dim, " for keys and ", value_dim, " for values; expected 1 to ", kMaxHeadDim);
+  require(heads > 0 && (!latent || value_dim <= key_dim),
+          "a cache needs heads, and latent values lie within the keys");
+  return {dtype, heads, key_dim, value_dim, kernels.depth(dtype, key_dim), latent};
+}
+
+void Plan::begin_head(int max_outputs) {
+  contract_.begin_head(max_outputs);
+  max_outputs_ = max_outputs;
+}
+
+double Plan::run(ThreadPool& pool, Batch& batch, int stop) {
+  const double started = now();
+  const Step step = batch.view();
+  const int num_outputs = batch.outputs().size();
+  if (stop < 0) stop = size();
+  require(num_outputs == 0 || (stop >= size() && contract_.num_logits()),
+          "outputs need the whole of a plan that samples");
+  contract_.check(step);
+  batch.check_outputs(contract_.num_logits());
+
+  const auto job = [&](Worker& worker) {
+    const bool timed = worker.is_leader() && int(seconds_.size()) == size();
+    const auto call = [&](const Call& op, int index, const Step& rows) {
+      const double before = timed ? now() : 0;
+      op(rows, worker);
+      if (timed) seconds_[index] += now() - before;
+    };
+    for (const Copy& copy : batch.copies()) run_copy(copy, worker);
+    for (int i = 0; i < least(stop, body_.size()); ++i) call(body_[i], i, step);
+    for (int first = 0; first < num_outputs; first += max_outputs_) {
+      const Step slice{.num_rows = int(least(max_outputs_, num_outputs - first)),
+                       .outputs = step.outputs + first};
+      for (size_t i = 0; i < head_.size(); ++i) call(head_[i], body_.size() + i, slice);
+    }
+  };
+  pool.run(std::cref(job));
+  return now() - started;
+}
+
+}  // namespace sennit

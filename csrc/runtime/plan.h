@@ -1,0 +1,56 @@
+// A flat list of kernel calls on fixed buffers, replayed once a step.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "runtime/batch.h"
+#include "runtime/contract.h"
+#include "runtime/thread_pool.h"
+
+namespace sennit {
+
+// Shapes as an instruction set packs them. The caller sets `data`.
+Matrix make_matrix(const Kernels& kernels, DType dtype, int groups, int outputs, int inputs, bool gated);
+PageLayout make_page_layout(const Kernels& kernels, DType dtype, int heads, int key_dim, int value_dim,
+                            bool latent);
+
+// The body runs once, on the step's tokens. The head runs on each slice of the step's outputs.
+class Plan {
+ public:
+  Plan(const Kernels& kernels, int max_tokens) : kernels_(kernels), contract_(kernels, max_tokens) {}
+
+#define SENNIT_ADD(Op) \
+  void add(const Op& op) { append(op, kernels_.run_##Op); }
+  SENNIT_FOR_EACH_OP(SENNIT_ADD)
+#undef SENNIT_ADD
+
+  void begin_head(int max_outputs);
+  int size() const { return body_.size() + head_.size(); }
+
+  // Replays the first `stop` ops, or all if it is negative, and returns the seconds taken.
+  double run(ThreadPool& pool, Batch& batch, int stop = -1);
+
+  // While on, the time of each op adds up. Switching clears the totals.
+  void set_profiling(bool on) { seconds_.assign(on ? size() : 0, 0); }
+  const std::vector<double>& seconds() const { return seconds_; }
+
+ private:
+  using Call = std::function<void(const Step&, Worker&)>;
+
+  template <class Op>
+  void append(const Op& op, void (*kernel)(const Op&, const Step&, Worker&)) {
+    contract_.add(op);
+    (max_outputs_ ? head_ : body_).push_back([op, kernel](const Step& step, Worker& worker) {
+      kernel(op, step, worker);
+    });
+  }
+
+  const Kernels& kernels_;
+  Contract contract_;
+  std::vector<Call> body_, head_;
+  int max_outputs_ = 0;
+  std::vector<double> seconds_;
+};
+
+}  // namespace sennit

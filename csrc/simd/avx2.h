@@ -1,0 +1,26 @@
+// AVX2 with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+namespace sennit::SENNIT_ISA {
+
+inline constexpr int kAccumulators = 12;  // + 2 weights + 1 broadcast + 1 mask = 16 registers
+inline constexpr bool kHasBf16Dot = false;
+
+SENNIT_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+SENNIT_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+SENNIT_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+SENNIT_INLINE bool any(Ints mask) { return _mm256_movemask_ps((Vec)mask); }
+SENNIT_INLINE Words widen(Halves halves) { return (Words)_mm256_cvtepu16_epi32((__m128i)halves); }
+SENNIT_INLINE Vec widen_f16(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
+SENNIT_INLINE Halves narrow_f16(Vec value) {
+  return (Halves)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+}
+
+SENNIT_INLINE Halves narrow_bf16(Vec value) {
+  const __m256i words = (__m256i)(round_bf16(value) >> 16);
+  return (Halves)_mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+}
+
+}  // namespace sennit::SENNIT_ISA

@@ -1,0 +1,35 @@
+// AVX-512, with or without its bf16 dot product.
+#pragma once
+
+#include <immintrin.h>
+
+namespace sennit::SENNIT_ISA {
+
+inline constexpr int kAccumulators = 24;  // + 2 weights + 1 broadcast + 1 mask = 28 of 32 registers
+
+SENNIT_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+SENNIT_INLINE Vec max(Vec a, Vec b) { return _mm512_maskz_max_ps(-1, a, b); }
+SENNIT_INLINE Vec min(Vec a, Vec b) { return _mm512_maskz_min_ps(-1, a, b); }
+SENNIT_INLINE bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
+SENNIT_INLINE Words widen(Halves halves) { return (Words)_mm512_maskz_cvtepu16_epi32(-1, (__m256i)halves); }
+SENNIT_INLINE Vec widen_f16(Halves halves) { return _mm512_maskz_cvtph_ps(-1, (__m256i)halves); }
+SENNIT_INLINE Halves narrow_f16(Vec value) {
+  return (Halves)_mm512_maskz_cvtps_ph(-1, value, _MM_FROUND_TO_NEAREST_INT);
+}
+
+#ifdef __AVX512BF16__
+inline constexpr bool kHasBf16Dot = true;
+
+SENNIT_INLINE Halves narrow_bf16(Vec value) { return (Halves)_mm512_cvtneps_pbh(value); }
+SENNIT_INLINE Vec dot_pairs(Words a, Words b, Vec sum) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+#else
+inline constexpr bool kHasBf16Dot = false;
+
+SENNIT_INLINE Halves narrow_bf16(Vec value) {
+  return __builtin_convertvector(round_bf16(value) >> 16, Halves);
+}
+#endif
+
+}  // namespace sennit::SENNIT_ISA

@@ -1,0 +1,237 @@
+import enum
+from collections.abc import Sequence
+from typing import Annotated
+
+import numpy
+from numpy.typing import NDArray
+
+PAGE_TOKENS: int = 32
+
+MAX_THREADS: int = 1024
+
+HUGE_PAGE_BYTES: int = 2097152
+
+def system_page_bytes() -> int: ...
+
+class DType(enum.Enum):
+    float32 = 0
+
+    bfloat16 = 1
+
+    float16 = 2
+
+class Activation(enum.Enum):
+    none = 0
+
+    silu = 1
+
+    sigmoid = 2
+
+    gelu = 3
+
+    gelu_tanh = 4
+
+    relu = 5
+
+    tanh = 6
+
+class Kernels:
+    @property
+    def name(self) -> str: ...
+    def input_dtype(self, weights: DType) -> DType: ...
+
+def available_kernels() -> list[Kernels]: ...
+def select_kernels(name: str = "") -> Kernels: ...
+
+class ThreadPool:
+    def __init__(self, threads: int) -> None: ...
+    @property
+    def threads(self) -> int: ...
+
+class Memory:
+    def __init__(self, size: int, huge_pages: bool) -> None: ...
+    def release(self, offset: int, size: int) -> None: ...
+    def view(self) -> Annotated[NDArray[numpy.uint8], dict(shape=(None,))]: ...
+
+class Sampler:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        top_k: int = 0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        seed: int = 0,
+        sample_index: int = 0,
+        processed_logprobs: bool = False,
+        min_tokens: int = 0,
+        end_tokens: Sequence[int] = [],
+        bias_tokens: Sequence[int] = [],
+        bias_values: Sequence[float] = [],
+    ) -> None: ...
+
+class Batch:
+    def __init__(self) -> None: ...
+    def clear(self) -> None: ...
+    def add_sequence(self, tokens: Sequence[int], start: int, tables: Sequence[Sequence[int]]) -> None: ...
+    def score(
+        self,
+        first: int,
+        targets: Sequence[int],
+        logprobs: Annotated[NDArray, dict(device="cpu", writable=False)],
+        ids: Annotated[NDArray, dict(device="cpu", writable=False)],
+    ) -> None: ...
+    def sample(
+        self,
+        sampler: Sampler,
+        count: int = 1,
+        logprobs: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        ids: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        allowed: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+    ) -> None: ...
+    def copy(
+        self, pool: Annotated[NDArray, dict(device="cpu", writable=False)], source: int, target: int
+    ) -> None: ...
+    def output_tokens(self) -> list[int | None]:
+        """The token of each output, or None where the logits gave none."""
+
+class Matrix:
+    def __init__(
+        self, kernels: Kernels, dtype: DType, outputs: int, inputs: int, groups: int = 1, gated: bool = False
+    ) -> None: ...
+    def attach(self, storage: Annotated[NDArray, dict(device="cpu", writable=False)]) -> None:
+        """Give the matrix `nbytes` zeroed bytes to live in."""
+
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def groups(self) -> int: ...
+    @property
+    def outputs(self) -> int: ...
+    @property
+    def inputs(self) -> int: ...
+    @property
+    def gated(self) -> bool: ...
+
+class PageLayout:
+    def __init__(
+        self, kernels: Kernels, dtype: DType, heads: int, key_dim: int, value_dim: int, latent: bool = False
+    ) -> None: ...
+    @property
+    def nbytes(self) -> int: ...
+
+class Window:
+    def __init__(self, sliding: int = 0, chunk: int = 0) -> None: ...
+
+class Plan:
+    def __init__(self, kernels: Kernels, max_tokens: int) -> None: ...
+    def __len__(self) -> int: ...
+    def begin_head(self, max_outputs: int) -> None: ...
+    def set_profiling(self, on: bool) -> None: ...
+    def seconds(self) -> list[float]: ...
+    def run(self, pool: ThreadPool, batch: Batch, stop: int | None = None) -> float: ...
+    def pack(
+        self,
+        source: Annotated[NDArray, dict(device="cpu", writable=False)],
+        matrix: Matrix,
+        group: int = 0,
+        first: int = 0,
+        up: bool = False,
+    ) -> None: ...
+    def embed(
+        self,
+        table: Matrix,
+        out: Annotated[NDArray, dict(device="cpu", writable=False)],
+        scale: float = 1.0,
+        add_positions: bool = False,
+    ) -> None: ...
+    def linear(
+        self,
+        x: Annotated[NDArray, dict(device="cpu", writable=False)],
+        matrix: Matrix,
+        out: Annotated[NDArray, dict(device="cpu", writable=False)],
+        bias: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        activation: Activation = Activation.none,
+        scale: float = 1.0,
+        accumulate: bool = False,
+        offsets: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        x_step: int = 0,
+        out_step: int = 0,
+    ) -> None: ...
+    def norm(
+        self,
+        x: Annotated[NDArray, dict(device="cpu", writable=False)],
+        out: Annotated[NDArray, dict(device="cpu", writable=False)],
+        weight: Annotated[NDArray, dict(device="cpu", writable=False)] | None,
+        bias: Annotated[NDArray, dict(device="cpu", writable=False)] | None,
+        width: int,
+        epsilon: float,
+        center: bool = False,
+        gate: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        gate_activation: Activation = Activation.none,
+        gate_first: bool = False,
+        accumulate: bool = False,
+    ) -> None: ...
+    def map(
+        self,
+        x: Annotated[NDArray, dict(device="cpu", writable=False)],
+        out: Annotated[NDArray, dict(device="cpu", writable=False)],
+        activation: Activation = Activation.none,
+        input_scale: float = 1.0,
+        scale: float = 1.0,
+        factor: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        accumulate: bool = False,
+    ) -> None: ...
+    def rotary_table(
+        self,
+        frequencies: Annotated[NDArray, dict(device="cpu", writable=False)],
+        out: Annotated[NDArray, dict(device="cpu", writable=False)],
+        scale: float = 1.0,
+    ) -> None: ...
+    def rotate(
+        self,
+        x: Annotated[NDArray, dict(device="cpu", writable=False)],
+        table: Annotated[NDArray, dict(device="cpu", writable=False)],
+        head_dim: int,
+        interleaved: bool = False,
+    ) -> None: ...
+    def write_cache(
+        self,
+        keys: Annotated[NDArray, dict(device="cpu", writable=False)],
+        values: Annotated[NDArray, dict(device="cpu", writable=False)] | None,
+        pages: Annotated[NDArray, dict(device="cpu", writable=False)],
+        layout: PageLayout,
+        track: int,
+    ) -> None: ...
+    def attention(
+        self,
+        queries: Annotated[NDArray, dict(device="cpu", writable=False)],
+        out: Annotated[NDArray, dict(device="cpu", writable=False)],
+        pages: Annotated[NDArray, dict(device="cpu", writable=False)],
+        layout: PageLayout,
+        track: int,
+        scale: float,
+        window: Window,
+        softcap: float = 0.0,
+        slopes: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        sinks: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        partials: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+    ) -> None: ...
+    def gather_outputs(
+        self,
+        x: Annotated[NDArray, dict(device="cpu", writable=False)],
+        out: Annotated[NDArray, dict(device="cpu", writable=False)],
+    ) -> None: ...
+    def sample(self, logits: Annotated[NDArray, dict(device="cpu", writable=False)]) -> None: ...
+    def probe(
+        self,
+        memory: Annotated[NDArray, dict(device="cpu", writable=False)],
+        dtype: DType,
+        rounds: int,
+        operations: Annotated[NDArray, dict(device="cpu", writable=False)],
+    ) -> None: ...

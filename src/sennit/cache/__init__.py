@@ -1,0 +1,1 @@
+"""Keys, values and states under one budget. Everything here works on integers and touches no tensor."""

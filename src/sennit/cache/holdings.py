@@ -1,0 +1,73 @@
+"""The units that one sequence holds in one pool."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from sennit._native import PAGE_TOKENS
+from sennit.cache.pool import Pool
+
+Allocate = Callable[[Pool], int | None]
+NO_UNIT = -1  # as the native tables spell it
+
+
+class Holding(ABC):
+    # Rows that stay for good are shared page by page. Any other state resumes only from a snapshot.
+    needs_snapshot = False
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.table: list[int] = []  # what the kernels read
+        self.copy: tuple[int, int] | None = None  # units to copy, source first, before the next step
+
+    @abstractmethod
+    def resume(self, position: int, units: list[int]) -> None:
+        """Start at `position` from cached units, which are shared and so never written."""
+
+    @abstractmethod
+    def reserve(self, start: int, end: int, horizon: int, allocate: Allocate) -> bool:
+        """Get ready to compute tokens `start` to `end` of at least `horizon`. False if memory runs out."""
+
+    @abstractmethod
+    def advance(self, position: int) -> None:
+        """The step has run: let go of what the tokens from `position` on don't need."""
+
+    @abstractmethod
+    def units(self) -> list[int]:
+        """Every unit that this holding has a reference to."""
+
+    def capture(self, position: int, allocate: Allocate) -> list[int] | None:
+        """New references to the state at `position`, which is now or within the reserved step."""
+        return []
+
+    def release(self) -> None:
+        for unit in self.units():
+            self.pool.release(unit)
+
+
+class Pages(Holding):
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(pool)
+        self._borrowed: int | None = None  # a shared page that the next token falls into
+
+    def resume(self, position: int, units: list[int]) -> None:
+        self.table = [self.pool.retain(unit) for unit in units]
+        if position % PAGE_TOKENS:
+            self._borrowed = self.table.pop()
+
+    def reserve(self, start: int, end: int, horizon: int, allocate: Allocate) -> bool:
+        while len(self.table) * PAGE_TOKENS < horizon:
+            page = allocate(self.pool)
+            if page is None:
+                return False
+            self.table.append(page)
+            if self._borrowed is not None and self.copy is None:
+                self.copy = (self._borrowed, page)
+        return True
+
+    def advance(self, position: int) -> None:
+        if self._borrowed is not None:
+            self.pool.release(self._borrowed)
+            self._borrowed = self.copy = None
+
+    def units(self) -> list[int]:
+        return [unit for unit in (*self.table, self._borrowed) if unit is not None and unit != NO_UNIT]

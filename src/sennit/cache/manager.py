@@ -1,0 +1,172 @@
+"""Gives sequences their cache: what the prefix tree already has, then new units from the pools."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+from sennit._native import PAGE_TOKENS
+from sennit.cache.holdings import Holding
+from sennit.cache.pool import Budget, Pool
+from sennit.cache.specs import CacheLayout
+from sennit.cache.tree import Node, PrefixTree, Snapshot
+
+# Recomputing fewer tokens than this is cheaper than a snapshot, or than waiting for another request.
+MIN_SHARED_TOKENS = 16
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """One sequence's part of the cache."""
+
+    tokens: list[int]  # the sequence's own list, which grows
+    holdings: list[Holding]  # by track
+    node: Node  # pinned; the tree knows the tokens up to its end
+    num_computed: int = 0
+    # Positions where a snapshot would be useful, and whether each is a fork.
+    snapshot_points: dict[int, bool] = field(default_factory=dict)
+    captures: list[tuple[int, Snapshot]] = field(default_factory=list)  # that the reserved step will fill
+
+
+def sequence_bytes(layout: CacheLayout, budget: Budget, num_tokens: int, step_tokens: int) -> int:
+    """The budget that one sequence needs to reach `num_tokens`."""
+    return sum(budget.round_up(group.bytes_for(num_tokens, step_tokens)) for group in layout.groups)
+
+
+class CacheManager:
+    def __init__(self, layout: CacheLayout, budget_bytes: int) -> None:
+        self.layout = layout
+        self.budget = Budget(budget_bytes)
+        self.pools = [Pool(self.budget, group.unit_bytes) for group in layout.groups]
+        holdings = self._new_holdings()
+        self._snapshot_tracks = [track for track, holding in enumerate(holdings) if holding.needs_snapshot]
+        self._paged_tracks = [track for track, holding in enumerate(holdings) if not holding.needs_snapshot]
+        self._token_bytes = sum(self.pools[track].unit_bytes for track in self._paged_tracks) / PAGE_TOKENS
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget everything. Open leases become invalid."""
+        for pool in self.pools:
+            pool.reset()
+        self.budget.live_slabs = 0
+        # Where resuming takes a snapshot, pages beyond the last one save nothing.
+        self._tree = PrefixTree(self.pools, 0.0 if self._snapshot_tracks else 1 / self._token_bytes)
+
+    def open(self, tokens: list[int], salt: Hashable, limit: int) -> Lease:
+        """A lease that starts after the longest usable cached prefix, of at most `limit` tokens."""
+        root = self._tree.root(salt)
+        lease = Lease(tokens, self._new_holdings(), root)
+        path, length = self._tree.match(root, tokens, limit)
+        if self._snapshot_tracks:
+            matched = length
+            while path and (path[-1].snapshot is None or path[-1].end > matched):
+                path.pop()
+            length = path[-1].end if path else 0
+            if matched - length > MIN_SHARED_TOKENS:
+                lease.snapshot_points[matched] = True
+        if path:
+            path[-1] = self._tree.split(path[-1], length)
+            self._resume(lease, path)
+            self._tree.unpin(root)
+        return lease
+
+    def could_fit(self, lease: Lease, others: Iterable[Lease], horizon: int) -> bool:
+        """False if even an empty tree leaves no room, so that nothing is evicted in vain."""
+        needed = sum(group.bytes_for(horizon) for group in self.layout.groups)
+        if needed <= self.budget.free_bytes:
+            return True
+        others = list(others)
+        for track, pool in enumerate(self.pools):
+            held = {unit for other in others for unit in other.holdings[track].units()}
+            needed += len(held.difference(lease.holdings[track].units())) * pool.unit_bytes
+        return needed <= self.budget.limit_bytes
+
+    def reserve(self, lease: Lease, end: int, horizon: int) -> bool:
+        """Make room to compute up to `end`, evicting if need be. Pages are reserved up to `horizon`."""
+        for holding in lease.holdings:
+            if not holding.reserve(lease.num_computed, end, horizon, self._allocate):
+                return False
+        return True
+
+    def plan_snapshots(self, lease: Lease, end: int) -> None:
+        """Have the reserved step capture the snapshot points that it passes, as far as memory allows."""
+        for position in sorted(point for point in lease.snapshot_points if point <= end):
+            is_fork = lease.snapshot_points.pop(position)
+            if position > lease.num_computed:
+                self._capture(lease, position, is_fork)
+
+    def commit(self, lease: Lease, end: int, *, publish: bool) -> None:
+        """The step has run. Full pages and snapshots enter the tree, and with `publish` a partial page."""
+        lease.num_computed = end
+        if publish or lease.captures or end // PAGE_TOKENS > lease.node.end // PAGE_TOKENS:
+            self._publish(lease)
+        for holding in lease.holdings:
+            holding.advance(end)
+
+    def close(self, lease: Lease, *, keep: bool = True) -> None:
+        """End a lease between steps. With `keep`, all that it computed stays in the tree."""
+        if keep and lease.num_computed:
+            self._capture(lease, lease.num_computed, False)
+            self._publish(lease)
+        for holding in lease.holdings:
+            holding.release()
+        self._tree.unpin(lease.node)
+
+    def drop(self, salt: Hashable) -> None:
+        self._tree.drop(salt)
+
+    def evict_all(self) -> None:
+        while self._tree.evict():
+            pass
+
+    def _new_holdings(self) -> list[Holding]:
+        return [group.spec.holding(pool) for group, pool in zip(self.layout.groups, self.pools, strict=True)]
+
+    def _allocate(self, pool: Pool) -> int | None:
+        while (unit := pool.allocate()) is None and self._tree.evict():
+            pass
+        return unit
+
+    def _resume(self, lease: Lease, path: list[Node]) -> None:
+        last = lease.node = self._tree.pin(path[-1])
+        lease.num_computed = last.end
+        page_ends = [node for node in path if node.end % PAGE_TOKENS == 0 or node is last]
+        for track in self._paged_tracks:
+            lease.holdings[track].resume(last.end, [node.pages[track] for node in page_ends])
+        if last.snapshot is not None:
+            for track, units in last.snapshot.units.items():
+                lease.holdings[track].resume(last.end, units)
+            self._tree.touch(last)
+            # The conversation has moved past its earlier turns.
+            for node in path[:-1]:
+                if node.snapshot is not None and not node.snapshot.is_fork:
+                    self._tree.demote(node)
+
+    def _capture(self, lease: Lease, position: int, is_fork: bool) -> None:
+        units: dict[int, list[int]] = {}
+        for track in self._snapshot_tracks:
+            captured = lease.holdings[track].capture(position, self._allocate)
+            if captured is None:
+                self._tree.release(units)
+                return
+            units[track] = captured
+        if units:
+            lease.captures.append((position, Snapshot(units, is_fork)))
+
+    def _publish(self, lease: Lease) -> None:
+        tables = {track: lease.holdings[track].table for track in self._paged_tracks}
+        for position, snapshot in lease.captures:
+            lease.node = self._tree.extend(lease.node, lease.tokens, position, tables)
+            self._file(lease.node, snapshot)
+        lease.captures.clear()
+        lease.node = self._tree.extend(lease.node, lease.tokens, lease.num_computed, tables)
+
+    def _file(self, node: Node, snapshot: Snapshot) -> None:
+        if node.snapshot is None:
+            previous = next((above.end for above in node.lineage() if above.snapshot is not None), 0)
+            size = sum(len(units) * self.pools[track].unit_bytes for track, units in snapshot.units.items())
+            saved = node.end - previous
+            snapshot.worth = saved / (size + saved * self._token_bytes + 1)
+            node.snapshot = snapshot
+        else:
+            node.snapshot.is_fork |= snapshot.is_fork
+            self._tree.release(snapshot.units)
+        self._tree.touch(node)

@@ -1,0 +1,84 @@
+"""What a layer stores for each sequence. The cache sees these specs and never a model's config."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from sennit._native import PAGE_TOKENS
+from sennit.cache.holdings import Holding, Pages
+from sennit.cache.pool import Pool
+
+
+def count_pages(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_TOKENS)
+
+
+@dataclass(frozen=True)
+class CacheSpec(ABC):
+    """A unit is a page of rows or one recurrent state. `layer_bytes` is one layer's share of a unit."""
+
+    kind: str
+    layer_bytes: int
+    shape: tuple[int, ...]  # of one token's keys or of the state
+
+    @abstractmethod
+    def units_for(self, num_tokens: int, step_tokens: int) -> int:
+        """The most units that a sequence holds while it grows to `num_tokens`, `step_tokens` at a time."""
+
+    @abstractmethod
+    def holding(self, pool: Pool) -> Holding:
+        """An empty holding for a new sequence."""
+
+    def unit_bytes(self, num_layers: int) -> int:
+        size = self.layer_bytes * num_layers
+        # Large pages a power of two apart would all fall into the same sets of the CPU's caches.
+        return size + 4096 if size >= 1 << 19 and size % 8192 == 0 else size
+
+
+@dataclass(frozen=True)
+class PagedSpec(CacheSpec):
+    """A row for every token: full attention, or an MLA latent."""
+
+    def units_for(self, num_tokens: int, step_tokens: int) -> int:
+        return count_pages(num_tokens)
+
+    def holding(self, pool: Pool) -> Holding:
+        return Pages(pool)
+
+
+@dataclass
+class CacheGroup:
+    """Layers with equal specs, which share a pool. Each unit holds all of them, one after another."""
+
+    spec: CacheSpec
+    num_layers: int = 0
+
+    @property
+    def unit_bytes(self) -> int:
+        return self.spec.unit_bytes(self.num_layers)
+
+    def bytes_for(self, num_tokens: int, step_tokens: int = 1) -> int:
+        return self.spec.units_for(num_tokens, step_tokens) * self.unit_bytes
+
+
+@dataclass(frozen=True)
+class CacheLayer:
+    """Where one layer's state lies: which of a sequence's tables names its units, and where in a unit."""
+
+    spec: CacheSpec
+    track: int
+    offset: int
+
+
+@dataclass
+class CacheLayout:
+    groups: list[CacheGroup] = field(default_factory=list)
+
+    def declare(self, spec: CacheSpec) -> CacheLayer:
+        specs = [group.spec for group in self.groups]
+        if spec not in specs:
+            specs.append(spec)
+            self.groups.append(CacheGroup(spec))
+        track = specs.index(spec)
+        group = self.groups[track]
+        group.num_layers += 1
+        return CacheLayer(spec, track, (group.num_layers - 1) * spec.layer_bytes)

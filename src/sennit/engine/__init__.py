@@ -1,0 +1,1 @@
+"""Requests in, tokens out. A step reads: schedule, run, commit."""

@@ -1,0 +1,98 @@
+"""A model as its config describes it: layers, weight sizes, cache needs and limits. Nothing is loaded."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sennit import system
+from sennit._native import DType, Kernels
+from sennit.cache.manager import sequence_bytes
+from sennit.cache.pool import Budget
+from sennit.cache.specs import CacheLayout
+from sennit.checkpoint import Config, TensorSource
+from sennit.engine.options import EngineOptions
+from sennit.errors import InvalidArgumentError
+from sennit.models import open_model
+from sennit.plan.formats import FLOAT_TYPES, Precision
+from sennit.plan.scope import Scope
+from sennit.plan.weights import Weights
+
+# The prefix cache grows to fill its budget, so the default stays modest on a large machine.
+_USUAL_BUDGET_BYTES = 4 << 30
+
+
+@dataclass(frozen=True)
+class Limits:
+    budget_bytes: int
+    max_model_len: int
+    is_bound_by_budget: bool  # the model's context is longer than the budget can hold
+
+
+def _choose_precision(dtype: str, config: Config, tensors: Mapping[str, TensorSource]) -> Precision:
+    if dtype != "auto":
+        return Precision(DType[dtype], DType[dtype])
+    sizes: Counter[DType] = Counter()
+    for source in tensors.values():
+        if len(source.shape) > 1 and source.dtype in FLOAT_TYPES:
+            sizes[FLOAT_TYPES[source.dtype]] += source.shape[0] * source.shape[1]
+    declared = config.text("dtype", "torch_dtype", default="bfloat16")
+    stored = sizes.most_common(1)[0][0] if sizes else DType.__members__.get(declared, DType.bfloat16)
+    return Precision(stored, stored, as_stored=True)
+
+
+class Blueprint:
+    def __init__(
+        self, config: Config, stored: Mapping[str, TensorSource], options: EngineOptions, kernels: Kernels
+    ) -> None:
+        self.options = options
+        self.model = open_model(config, options.max_model_len)
+        if (options.max_model_len or 0) > self.model.max_positions:
+            raise InvalidArgumentError(
+                f"max_model_len is {options.max_model_len}; the model's context is {self.model.max_positions} tokens"
+            )
+        self.tensors = self.model.canonical(stored)
+        self.weights = Weights(
+            kernels, _choose_precision(options.dtype, self.model.config, self.tensors), self.tensors
+        )
+        self.layout = CacheLayout()
+        self.model.declare(Scope(self.weights, self.layout))
+
+    def budget_bytes(self) -> int:
+        """By default at most half of the memory that the weights leave."""
+        if self.options.cache_memory is not None:
+            return self.options.cache_memory
+        spare = max(system.available_memory() - self.weights.num_bytes, 0)
+        longest = self._sufficient_budget(self.options.max_model_len or self.model.max_positions)
+        return min(spare // 2, max(_USUAL_BUDGET_BYTES, 2 * longest))
+
+    def limits(self) -> Limits:
+        """Without a `max_model_len`, the context is cut to what the budget holds."""
+        options = self.options
+        length = options.max_model_len or self.model.max_positions
+        budget = Budget(self.budget_bytes())
+        usable = budget.max_slabs * budget.slab_bytes
+
+        def needed(num_tokens: int) -> int:
+            return sequence_bytes(self.layout, budget, num_tokens, options.max_num_batched_tokens)
+
+        fitting = bisect_right(range(1, length + 1), usable, key=needed)
+        least = options.max_model_len or min(2, length)
+        if fitting < least:
+            advice = " or lower max_model_len" if options.max_model_len else ""
+            raise InvalidArgumentError(
+                f"the cache budget is {budget.limit_bytes} bytes, but one sequence of {least} tokens needs "
+                f"{self._sufficient_budget(least)} bytes; raise cache_memory{advice}"
+            )
+        return Limits(budget.limit_bytes, fitting, fitting < length)
+
+    def _sufficient_budget(self, num_tokens: int) -> int:
+        # A larger budget has larger slabs, and so may round each pool up further.
+        size = 1
+        while size < (
+            needed := sequence_bytes(
+                self.layout, Budget(size), num_tokens, self.options.max_num_batched_tokens
+            )
+        ):
+            size = needed
+        return size

@@ -1,0 +1,137 @@
+"""One step after another. Not thread-safe: `EngineThread` gives it a thread of its own."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sennit import validation as check
+from sennit.checkpoint import TensorSource
+from sennit.engine.loader import LoadedModel
+from sennit.engine.request import Request, Sequence
+from sennit.engine.scheduler import Scheduler
+from sennit.errors import GenerationError
+from sennit.plan.weights import check_finite
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counters run from the engine's start."""
+
+    num_running: int
+    num_waiting: int
+    num_steps: int
+    num_prompt_tokens: int  # of the requests received
+    num_cached_tokens: int  # those of them that came from the prefix cache
+    num_computed_tokens: int  # that went through the model, for any reason
+    num_generated_tokens: int
+    num_preemptions: int
+    step_seconds: float
+    native_seconds: float  # the part of step_seconds inside the plan's replay
+    weight_bytes: int
+    cache_bytes: int  # committed
+    cache_budget_bytes: int
+    cache_group_bytes: dict[str, int]  # in use by sequences or by the prefix tree
+
+
+class EngineCore:
+    def __init__(self, model: LoadedModel) -> None:
+        options = model.options
+        self.model = model
+        self.scheduler = Scheduler(
+            model.cache, options.max_num_seqs, prefix_caching=options.enable_prefix_caching
+        )
+        self._num_steps = self._num_prompt_tokens = self._num_computed_tokens = self._num_generated_tokens = 0
+        self._step_seconds = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, request: Request) -> None:
+        self._num_prompt_tokens += request.num_prompt_tokens
+        self.scheduler.add(request)
+
+    def abort(self, request: Request, error: BaseException | None = None) -> None:
+        """Stop a request, unless it is done. Its future is cancelled, or fails with `error`."""
+        if not request.num_unfinished:
+            return
+        for sequence in request.sequences:
+            if sequence.output.finish_reason is None:
+                sequence.output.finish_reason = "abort"
+                self.scheduler.finish(sequence)
+        request.fail(error)
+
+    def step(self, max_tokens: int | None = None) -> None:
+        started = time.perf_counter()
+        scheduler = self.scheduler
+        chunks = scheduler.schedule(max_tokens or self.model.options.max_num_batched_tokens)
+        results = self.model.runner.run(chunks)
+        for chunk in chunks:
+            scheduler.commit(chunk)
+            self._num_computed_tokens += chunk.end - chunk.start
+        for chunk, result in zip(chunks, results, strict=True):
+            sequence = chunk.sequence
+            if sequence.lease is None:  # another sample of its request has just failed
+                continue
+            if result is None:
+                problem = "its logits are NaN or infinite, or no token is allowed"
+                self.abort(
+                    sequence.request, GenerationError(f"the request failed by token {chunk.end}: {problem}")
+                )
+                continue
+            token, logprobs = result
+            if token is not None:
+                metrics = sequence.request.output.metrics
+                metrics.first_token_time = metrics.first_token_time or time.perf_counter()
+                self._num_generated_tokens += 1
+                sequence.append(token, logprobs)
+            elif chunk.end == sequence.request.max_length:
+                sequence.emit("", [], None, "length")
+            if sequence.output.finish_reason is not None:
+                self._finish(sequence)
+        self._num_steps += 1
+        self._step_seconds += time.perf_counter() - started
+
+    def load_weights(self, arrays: Mapping[str, Any]) -> None:
+        """Running requests go on from their tokens so far, as if on a fresh engine."""
+        model = self.model
+        if not isinstance(arrays, Mapping):
+            raise check.refuse("weights", arrays, "a mapping from names to arrays, such as a state_dict")
+        tensors = model.decoder.canonical(
+            {str(name): TensorSource.from_array(x) for name, x in arrays.items()}
+        )
+        model.weights.check(tensors, partial=True)
+        check_finite(tensors)
+        self.scheduler.forget()
+        model.weights.load(tensors, model.runner.pool)
+
+    def stats(self) -> Stats:
+        scheduler, cache = self.scheduler, self.model.cache
+        group_bytes: dict[str, int] = {}
+        for group, pool in zip(cache.layout.groups, cache.pools, strict=True):
+            group_bytes[group.spec.kind] = (
+                group_bytes.get(group.spec.kind, 0) + pool.num_live * pool.unit_bytes
+            )
+        return Stats(
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.waiting),
+            num_steps=self._num_steps,
+            num_prompt_tokens=self._num_prompt_tokens,
+            num_cached_tokens=scheduler.num_cached_tokens,
+            num_computed_tokens=self._num_computed_tokens,
+            num_generated_tokens=self._num_generated_tokens,
+            num_preemptions=scheduler.num_preemptions,
+            step_seconds=self._step_seconds,
+            native_seconds=self.model.runner.native_seconds,
+            weight_bytes=self.model.weights.num_bytes,
+            cache_bytes=cache.budget.committed_bytes,
+            cache_budget_bytes=cache.budget.limit_bytes,
+            cache_group_bytes=group_bytes,
+        )
+
+    def _finish(self, sequence: Sequence) -> None:
+        request = sequence.request
+        self.scheduler.finish(sequence)
+        if not request.num_unfinished:
+            request.succeed()

@@ -1,0 +1,74 @@
+"""From a checkpoint to a model that is ready for its first step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sennit import _native, system
+from sennit.cache.manager import CacheManager
+from sennit.checkpoint import Config, TensorSource
+from sennit.engine.blueprint import Blueprint, Limits
+from sennit.engine.options import EngineOptions
+from sennit.engine.runner import Runner
+from sennit.errors import CheckpointError, InvalidArgumentError, SennitError
+from sennit.models.decoder import Decoder
+from sennit.plan.recorder import Recorder, Work
+from sennit.plan.weights import Weights
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    options: EngineOptions
+    limits: Limits
+    decoder: Decoder
+    weights: Weights
+    cache: CacheManager
+    runner: Runner
+    work: Work
+
+
+def select_kernels() -> _native.Kernels:
+    try:
+        return _native.select_kernels()
+    except ValueError as error:
+        raise InvalidArgumentError(str(error)) from None
+
+
+def design(config: Config, stored: Mapping[str, TensorSource], options: EngineOptions) -> Blueprint:
+    kernels = select_kernels()
+    try:
+        return Blueprint(config, stored, options, kernels)
+    except SennitError:
+        raise
+    except (ValueError, TypeError, MemoryError, OverflowError) as error:  # the kernels' own limits on sizes
+        reason = str(error) if isinstance(error, ValueError) else "a size is too large"
+        raise CheckpointError(f"the config describes a model that can't be built: {reason}") from error
+
+
+def load_model(config: Config, stored: Mapping[str, TensorSource], options: EngineOptions) -> LoadedModel:
+    blueprint = design(config, stored, options)
+    weights, decoder = blueprint.weights, blueprint.model
+    if options.load_format != "dummy":
+        weights.check(blueprint.tensors)
+    if weights.num_bytes > (available := system.available_memory()):
+        raise CheckpointError(
+            f"the weights need {weights.num_bytes} bytes and {available} are available; free memory or use a smaller dtype"
+        )
+    limits = blueprint.limits()
+    try:
+        cache = CacheManager(blueprint.layout, limits.budget_bytes)
+        recorder = Recorder(
+            weights.kernels, options.max_num_batched_tokens, [pool.view() for pool in cache.pools]
+        )
+        decoder.forward(recorder)
+        runner = Runner(recorder, cache, options.threads or system.default_threads(), decoder.vocab_size)
+    except MemoryError:
+        raise InvalidArgumentError(
+            "the system refused the address space; lower cache_memory or threads"
+        ) from None
+    except ValueError as error:
+        raise CheckpointError(f"the model can't be run: {error}") from error
+    if options.load_format == "dummy":
+        weights.load_random(runner.pool)
+    else:
+        weights.load(blueprint.tensors, runner.pool)
+    return LoadedModel(options, limits, decoder, weights, cache, runner, recorder.work)

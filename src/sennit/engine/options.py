@@ -1,0 +1,82 @@
+"""The options of an engine, checked before anything is read or downloaded."""
+
+import re
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from sennit import _native
+from sennit import validation as check
+from sennit.errors import InvalidArgumentError
+
+MAX_STEP_TOKENS = 1 << 16
+
+_DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float32", "fp32", "float"), "float32"),
+    **dict.fromkeys(("float16", "fp16", "half"), "float16"),
+    "auto": "auto",
+}
+_ADVICE = {
+    "gpu_memory_utilization": "use cache_memory, such as cache_memory='4GiB'",
+    "kv_cache_memory_bytes": "use cache_memory",
+    "swap_space": "use cache_memory",
+    "block_size": "pages have a fixed size; use cache_memory to size the cache",
+    "tensor_parallel_size": "use threads",
+    "pipeline_parallel_size": "use threads",
+    "device": "Sennit runs on the CPU; use threads",
+    "enforce_eager": "there is no compile step; leave it out",
+    "trust_remote_code": "a model's code is never run; leave it out",
+    "enable_chunked_prefill": "prefill is always chunked; use max_num_batched_tokens",
+    "seed": "use SamplingParams(seed=...)",
+    "logprobs_mode": "use SamplingParams(logprobs_mode=...)",
+}
+
+
+def parse_size(name: str, size: Any) -> int:
+    """Bytes, from a number or from text such as "512MB" or "2GiB"."""
+    if isinstance(size, str):
+        match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d{1,9})?)\s*(?:([KMGT])(I?))?B?\s*", size.upper())
+        if match is None:
+            raise check.refuse(name, size, "a number of bytes, or a size such as '2GiB'")
+        size = int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+    return check.integer(name, int(size) if isinstance(size, float) and size.is_integer() else size, 1, 2**44)
+
+
+@dataclass(kw_only=True)
+class EngineOptions:
+    dtype: str = "auto"
+    quantization: str | None = None
+    threads: int | None = None
+    cache_memory: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 512
+    enable_prefix_caching: bool = True
+    load_format: str = "auto"
+
+    @classmethod
+    def parse(cls, **options: Any) -> Self:
+        known = [field.name for field in fields(cls)]
+        for name in options.keys() - known:
+            advice = _ADVICE.get(name, f"use {', '.join(known)}")
+            raise InvalidArgumentError(f"Sennit has no option {name!r}: {advice}", name)
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        dtype = str(self.dtype).removeprefix("torch.")
+        if dtype not in _DTYPES:
+            raise check.refuse("dtype", self.dtype, "'auto', 'bfloat16', 'float16' or 'float32'")
+        self.dtype = _DTYPES[dtype]
+        check.choice("quantization", self.quantization, [None])
+        check.choice("load_format", self.load_format, ["auto", "dummy"])
+        if self.threads is not None:
+            self.threads = check.integer("threads", self.threads, 1, _native.MAX_THREADS)
+        if self.cache_memory is not None:
+            self.cache_memory = parse_size("cache_memory", self.cache_memory)
+        if self.max_model_len is not None:
+            self.max_model_len = check.integer("max_model_len", self.max_model_len, 1)
+        self.max_num_seqs = check.integer("max_num_seqs", self.max_num_seqs, 1, MAX_STEP_TOKENS)
+        self.max_num_batched_tokens = check.integer(
+            "max_num_batched_tokens", self.max_num_batched_tokens, 1, MAX_STEP_TOKENS
+        )
+        check.flag("enable_prefix_caching", self.enable_prefix_caching)

@@ -1,0 +1,170 @@
+"""A request and its sequences, one per sample."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from sennit import _native
+from sennit.cache.manager import Lease
+from sennit.engine.outputs import CompletionOutput, Delta, LogprobRow, RequestMetrics, RequestOutput
+from sennit.engine.params import SamplingParams
+from sennit.text import Detokenizer, Tokenizer
+
+# Below this, 1 / temperature overflows fp32, and sampling is greedy in effect.
+_MIN_TEMPERATURE = 1e-30
+_serial = itertools.count()
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    text: str | None = None
+    boundaries: tuple[int, ...] = ()  # where later prompts are likely to part from this one
+    cache_salt: str | None = None
+    is_chat: bool = False
+
+
+class Request:
+    """`future` gives the finished output. `on_delta` runs on the engine's thread, so it must be quick."""
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        max_length: int,
+        end_tokens: frozenset[int],
+        tokenizer: Tokenizer | None,
+        on_delta: Callable[[Delta], object] | None = None,
+    ) -> None:
+        self.prompt = prompt
+        self.params = params
+        self.num_prompt_tokens = len(prompt.token_ids)
+        self.max_length = max_length  # of prompt and reply together
+        self.stop_tokens = frozenset(params.stop_token_ids or ()) | (
+            frozenset() if params.ignore_eos else end_tokens
+        )
+        self.tokenizer = tokenizer if params.detokenize else None
+        self.on_delta = on_delta
+        self.seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+        self.salt: Hashable = prompt.cache_salt
+        self.future: Future[RequestOutput] = Future()
+        self.sequences = [Sequence(self, index) for index in range(params.n)]
+        self.num_unfinished = params.n
+        self.output = RequestOutput(
+            request_id=str(next(_serial)),
+            prompt=prompt.text,
+            prompt_token_ids=prompt.token_ids,
+            outputs=[sequence.output for sequence in self.sequences],
+            metrics=RequestMetrics(time.perf_counter()),
+            prompt_logprobs=None if params.prompt_logprobs is None else [None],
+        )
+
+    def succeed(self) -> None:
+        self.output.finished = True
+        self.output.metrics.finished_time = time.perf_counter()
+        self.sequences = []  # they point back here, and a cycle would keep them until a collection
+        self.future.set_result(self.output)
+
+    def fail(self, error: BaseException | None) -> None:
+        """Without an error, the future is cancelled."""
+        self.num_unfinished, self.sequences = 0, []
+        if error is None:
+            self.future.cancel()
+        elif not self.future.done():
+            self.future.set_exception(error)
+
+
+class Sequence:
+    def __init__(self, request: Request, index: int) -> None:
+        params = request.params
+        self.request = request
+        self.output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
+        self.tokens = request.prompt.token_ids  # shared until `start`
+        self.lease: Lease | None = None  # while running
+        self.sampler: _native.Sampler | None = None  # once started, if it generates
+        self.has_started = False
+        self._pieces: list[str] = []
+        self._detokenizer = request.tokenizer and Detokenizer(
+            request.tokenizer,
+            params.stop or (),
+            include_stop=params.include_stop_str_in_output,
+            skip_special_tokens=params.skip_special_tokens,
+            strip_leading_space=request.prompt.is_chat,
+        )
+
+    @property
+    def first_unscored(self) -> int | None:
+        """The first position whose logits the prompt's logprobs still need. The first sample gives them."""
+        scored = self.request.output.prompt_logprobs
+        if scored is None or self.output.index or len(scored) == self.request.num_prompt_tokens:
+            return None
+        return len(scored) - 1
+
+    def start(self) -> None:
+        """Called at first admission, so that a long queue holds little memory."""
+        request, params = self.request, self.request.params
+        self.has_started = True
+        self.tokens = list(self.tokens)
+        if request.max_length == request.num_prompt_tokens:
+            return
+        bias = params.logit_bias or {}
+        self.sampler = _native.Sampler(
+            self.tokens,
+            temperature=params.temperature
+            if params.temperature > _MIN_TEMPERATURE and params.top_k != 1
+            else 0,
+            top_p=max(params.top_p, 1e-30),
+            min_p=params.min_p,
+            top_k=params.top_k,
+            repetition_penalty=params.repetition_penalty,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            seed=request.seed,
+            sample_index=self.output.index,
+            processed_logprobs=params.logprobs_mode == "processed_logprobs",
+            min_tokens=params.min_tokens,
+            end_tokens=sorted(request.stop_tokens),
+            bias_tokens=list(bias),
+            bias_values=list(bias.values()),
+        )
+
+    def append(self, token: int, logprobs: LogprobRow | None) -> None:
+        """Add a sampled token. Sets `output.finish_reason` if it is the last."""
+        request, output, detokenizer = self.request, self.output, self._detokenizer
+        self.tokens.append(token)
+        output.token_ids.append(token)
+        if output.logprobs is not None and logprobs is not None:
+            output.logprobs.append(logprobs)
+        is_stop_token = token in request.stop_tokens
+        text = ""
+        if detokenizer is not None and (not is_stop_token or request.params.include_stop_str_in_output):
+            text = detokenizer.push(token, len(output.token_ids) > request.params.min_tokens)
+        reason = None
+        if detokenizer is not None and detokenizer.stopped is not None:
+            reason, output.stop_reason = "stop", detokenizer.stopped
+        elif is_stop_token:
+            reason, output.stop_reason = (
+                "stop",
+                token if token in (request.params.stop_token_ids or ()) else None,
+            )
+        elif len(self.tokens) >= request.max_length:
+            reason = "length"
+        self.emit(text, [token], logprobs, reason)
+
+    def emit(
+        self, text: str, token_ids: list[int], logprobs: LogprobRow | None, finish_reason: str | None
+    ) -> None:
+        if finish_reason is not None:
+            text += self._detokenizer.flush() if self._detokenizer is not None else ""
+            self.output.text = "".join(self._pieces) + text
+            self.output.finish_reason = finish_reason
+        self._pieces.append(text)
+        if self.request.on_delta is not None:
+            rows = None if logprobs is None else [logprobs]
+            self.request.on_delta(Delta(self.output.index, text, token_ids, rows, finish_reason))

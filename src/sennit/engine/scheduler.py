@@ -1,0 +1,167 @@
+"""Decides which tokens each step computes: continuous batching, chunked prefill, admission, preemption."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from sennit.cache.manager import MIN_SHARED_TOKENS, CacheManager, Lease
+from sennit.cache.tree import common_length
+from sennit.engine.request import Request, Sequence
+
+# Tokens between the snapshots of a long prompt.
+_SNAPSHOT_INTERVAL = 2048
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Tokens `start` to `end` of a sequence, computed in one step."""
+
+    sequence: Sequence
+    lease: Lease
+    start: int
+    end: int
+
+
+class Scheduler:
+    """First come, first served. When memory runs out, the newest running sequence goes back to the queue."""
+
+    def __init__(self, cache: CacheManager, max_num_seqs: int, *, prefix_caching: bool) -> None:
+        self.cache = cache
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, Lease] = {}  # oldest first
+        self.num_preemptions = 0
+        self.num_cached_tokens = 0
+        self._max_num_seqs = max_num_seqs
+        self._prefix_caching = prefix_caching
+        self._is_full = False  # the queue's head didn't fit, and nothing has left since
+
+    def add(self, request: Request) -> None:
+        if not self._prefix_caching:
+            request.salt = object()  # its samples still share their prompt
+        self.waiting.extend(request.sequences)
+
+    def schedule(self, max_tokens: int) -> list[Chunk]:
+        """The next step. Empty only if there is no work."""
+        chunks: list[Chunk] = []
+        for sequence, lease in list(self.running.items()):
+            if not max_tokens or sequence.lease is None:
+                break
+            start, length = lease.num_computed, len(sequence.tokens)
+            end = min(length, start + max_tokens)
+            while sequence.lease is not None and not self.cache.reserve(lease, end, length):
+                self.preempt(next(reversed(self.running)))
+            if sequence.lease is not None:
+                chunks.append(Chunk(sequence, lease, start, end))
+                max_tokens -= end - start
+        if self.waiting and not (self._is_full and self.running):
+            self._admit(chunks, max_tokens)
+        for chunk in chunks:  # last, so that a snapshot never takes memory that a sequence needs
+            if chunk.lease.snapshot_points:
+                self.cache.plan_snapshots(chunk.lease, chunk.end)
+        return chunks
+
+    def commit(self, chunk: Chunk) -> None:
+        self.cache.commit(
+            chunk.lease, chunk.end, publish=chunk.start < chunk.sequence.request.num_prompt_tokens
+        )
+
+    def preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence, keep=True)
+        self.waiting.appendleft(sequence)
+        self.num_preemptions += 1
+        self._is_full = True
+
+    def finish(self, sequence: Sequence) -> None:
+        """Remove a sequence, running or waiting. What it computed stays cached."""
+        request = sequence.request
+        if sequence.lease is None:
+            self.waiting.remove(sequence)
+        else:
+            self._stop(sequence, keep=self._prefix_caching)
+        self._is_full = False
+        request.num_unfinished -= 1
+        if not request.num_unfinished and not self._prefix_caching:
+            self.cache.drop(request.salt)
+
+    def forget(self) -> None:
+        """Drop all computed state. Running sequences start over from their tokens."""
+        for sequence in reversed(self.running):
+            sequence.lease = None
+            self.waiting.appendleft(sequence)
+        self.running.clear()
+        self.cache.reset()
+
+    def _stop(self, sequence: Sequence, *, keep: bool) -> None:
+        self.cache.close(self.running.pop(sequence), keep=keep)
+        sequence.lease = None
+
+    def _admit(self, chunks: list[Chunk], max_tokens: int) -> None:
+        deferred: list[Sequence] = []
+        self._is_full = False
+        while self.waiting and max_tokens and len(self.running) + len(deferred) < self._max_num_seqs:
+            sequence = self.waiting[0]
+            unscored = sequence.first_unscored
+            # The last token is always computed: its logits aren't cached.
+            limit = len(sequence.tokens) - 1 if unscored is None else unscored
+            lease = self.cache.open(sequence.tokens, sequence.request.salt, limit)
+            if self._follows_another(sequence, lease.num_computed, limit):
+                self.cache.close(lease, keep=False)
+                deferred.append(self.waiting.popleft())
+                continue
+            chunk = self._place(sequence, lease, max_tokens)
+            if chunk is None and not self.running:
+                # Cached units can lie so scattered that they pin the budget. An empty cache always has room.
+                self.cache.evict_all()
+                chunk = self._place(
+                    sequence, self.cache.open(sequence.tokens, sequence.request.salt, 0), max_tokens
+                )
+                assert chunk is not None
+            if chunk is None:
+                self._is_full = True
+                break
+            self._begin(self.waiting.popleft(), chunk.lease)
+            chunks.append(chunk)
+            max_tokens -= chunk.end - chunk.start
+        self.waiting.extendleft(reversed(deferred))
+
+    def _place(self, sequence: Sequence, lease: Lease, max_tokens: int) -> Chunk | None:
+        length = len(sequence.tokens)
+        end = min(length, lease.num_computed + max_tokens)
+        if self.cache.could_fit(lease, self.running.values(), length) and self.cache.reserve(
+            lease, end, length
+        ):
+            return Chunk(sequence, lease, lease.num_computed, end)
+        self.cache.close(lease, keep=False)
+        return None
+
+    def _begin(self, sequence: Sequence, lease: Lease) -> None:
+        request = sequence.request
+        if not sequence.has_started:
+            sequence.start()
+            if sequence.output.index == 0:
+                request.output.num_cached_tokens = lease.num_computed
+                self.num_cached_tokens += lease.num_computed
+        lease.tokens = sequence.tokens
+        sequence.lease = self.running[sequence] = lease
+        if self._prefix_caching:
+            length, boundaries = request.num_prompt_tokens, request.prompt.boundaries
+            for point in (
+                *range(_SNAPSHOT_INTERVAL, length, _SNAPSHOT_INTERVAL),
+                *boundaries[1:],
+                length - 1,
+            ):
+                lease.snapshot_points.setdefault(point, False)
+            lease.snapshot_points.update(dict.fromkeys(boundaries[:1], True))
+
+    def _follows_another(self, sequence: Sequence, num_cached: int, limit: int) -> bool:
+        """Whether a running sequence is about to compute more of this one's prefix, so that it should wait."""
+        request, tokens = sequence.request, sequence.tokens
+        for other, lease in self.running.items():
+            if lease.num_computed >= other.request.num_prompt_tokens or other.request.salt != request.salt:
+                continue
+            gain = 1 if other.request is request else MIN_SHARED_TOKENS + 1
+            needed = max(num_cached + gain, lease.num_computed + 1)
+            if needed <= limit and tokens[:needed] == other.tokens[:needed]:
+                shared = needed + common_length(tokens[needed:limit], other.tokens[needed:limit])
+                lease.snapshot_points[shared] = True
+                return True
+        return False

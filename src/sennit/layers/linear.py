@@ -1,0 +1,103 @@
+"""Projections, several of which may share one matmul, and embedding tables."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sennit._native import Activation, DType, Matrix
+from sennit.plan.formats import Array
+from sennit.plan.recorder import Recorder
+from sennit.plan.scope import Scope
+
+
+@dataclass(frozen=True)
+class Residual:
+    """Where a block's branch adds its result, and with what factor."""
+
+    stream: Array
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Linear:
+    matrix: Matrix
+    bias: Array | None = None
+    activation: Activation = Activation.none
+    widths: tuple[int, ...] = ()  # of the fused parts
+
+    @classmethod
+    def fused(
+        cls,
+        scope: Scope,
+        inputs: int,
+        parts: Mapping[str, int],
+        *,
+        bias: bool | tuple[str, ...] = False,
+        activation: Activation = Activation.none,
+        dtype: DType | None = None,
+    ) -> Linear:
+        """The named projections of one input, side by side. `bias` may name the parts that have one."""
+        weights, outputs = scope.weights, sum(parts.values())
+        dtype = dtype or weights.matrix_dtype(scope.name(f"{name}.weight") for name in parts)
+        matrix = weights.new_matrix(dtype, outputs, inputs)
+        biases = weights.new_floats(outputs) if bias else None
+        first = 0
+        for name, width in parts.items():
+            scope.rows(f"{name}.weight", width, matrix, first=first)
+            if biases is not None and (isinstance(bias, bool) or name in bias):
+                scope.floats(f"{name}.bias", width, into=biases[first : first + width])
+            first += width
+        return cls(matrix, biases, activation, tuple(parts.values()))
+
+    @classmethod
+    def gated(
+        cls, scope: Scope, inputs: int, width: int, activation: Activation, *, bias: bool = False
+    ) -> Linear:
+        """activation(gate_proj(x)) * up_proj(x)"""
+        weights, names = scope.weights, ("gate_proj", "up_proj")
+        dtype = weights.matrix_dtype(scope.name(f"{name}.weight") for name in names)
+        matrix = weights.new_matrix(dtype, width, inputs, gated=True)
+        biases = weights.new_floats(2, width) if bias else None
+        for half, name in enumerate(names):
+            scope.rows(f"{name}.weight", width, matrix, up=bool(half))
+            if biases is not None:
+                scope.floats(f"{name}.bias", width, into=biases[half])
+        return cls(matrix, biases, activation)
+
+    def input_buffer(self, plan: Recorder) -> Array:
+        """A buffer that this projection can read without a conversion."""
+        return plan.buffer(self.matrix.inputs, plan.input_dtype(self.matrix))
+
+    def __call__(self, plan: Recorder, x: Array, out: Array | None = None, scale: float = 1.0) -> Array:
+        out = plan.buffer(self.matrix.outputs) if out is None else out
+        self._record(plan, x, out, scale, accumulate=False)
+        return out
+
+    def add_to(self, plan: Recorder, x: Array, residual: Residual) -> None:
+        self._record(plan, x, residual.stream, residual.scale, accumulate=True)
+
+    def split(self, out: Array) -> list[Array]:
+        edges = itertools.accumulate(self.widths, initial=0)
+        return [out[:, start:end] for start, end in itertools.pairwise(edges)]
+
+    def _record(self, plan: Recorder, x: Array, out: Array, scale: float, *, accumulate: bool) -> None:
+        matrix = self.matrix
+        x = plan.cast(x, plan.input_dtype(matrix))
+        label = f"linear {matrix.inputs} x {matrix.outputs * (1 + matrix.gated)}"
+        plan.op(label).linear(x, matrix, out, self.bias, self.activation, scale, accumulate)
+        plan.count_matmul(matrix, 1)
+
+
+class Embedding:
+    """The table is packed like any matrix, so that a tied output head is the same memory."""
+
+    def __init__(self, scope: Scope, name: str, count: int, width: int, scale: float = 1.0) -> None:
+        self.as_head = Linear.fused(scope, width, {name: count})
+        self._scale = scale
+
+    def __call__(self, plan: Recorder) -> Array:
+        out = plan.buffer(self.as_head.matrix.inputs)
+        plan.op("embed").embed(self.as_head.matrix, out, self._scale)
+        return out

@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sennit._native import Activation
+from sennit.checkpoint import Config
+from sennit.errors import CheckpointError
+from sennit.layers.linear import Linear, Residual
+from sennit.plan.formats import Array
+from sennit.plan.recorder import Recorder
+from sennit.plan.scope import Scope
+
+_ACTIVATIONS = {
+    "silu": Activation.silu,
+    "swish": Activation.silu,
+    "gelu": Activation.gelu,
+    "gelu_new": Activation.gelu_tanh,
+    "gelu_fast": Activation.gelu_tanh,
+    "gelu_pytorch_tanh": Activation.gelu_tanh,
+    "relu": Activation.relu,
+}
+
+
+def read_activation(config: Config, key: str = "hidden_act", default: str = "silu") -> Activation:
+    name = config.text(key, default=default)
+    if name not in _ACTIVATIONS:
+        raise CheckpointError(f"{key} is {name!r}; Sennit supports {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+@dataclass(frozen=True)
+class Mlp:
+    entry: Linear
+    down: Linear
+
+    @classmethod
+    def gated(
+        cls, scope: Scope, hidden: int, width: int, activation: Activation, *, bias: bool = False
+    ) -> Mlp:
+        up = Linear.gated(scope, hidden, width, activation, bias=bias)
+        return cls(up, Linear.fused(scope, width, {"down_proj": hidden}, bias=bias))
+
+    def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:
+        self.down.add_to(plan, self.entry(plan, x, self.down.input_buffer(plan)), residual)

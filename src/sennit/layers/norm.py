@@ -1,0 +1,27 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sennit.plan.formats import Array
+from sennit.plan.recorder import Recorder
+from sennit.plan.scope import Scope
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Normalises each run of `width` columns, so one norm serves all heads of a row."""
+
+    width: int
+    epsilon: float
+    weight: Array | None = None
+    bias: Array | None = None
+    center: bool = False
+
+    @classmethod
+    def rms(cls, scope: Scope, width: int, epsilon: float, *, plus_one: bool = False) -> Norm:
+        """With `plus_one` the checkpoint holds the weight's distance from 1."""
+        return cls(width, epsilon, scope.floats("weight", width, convert=lambda weight: weight + plus_one))
+
+    def __call__(self, plan: Recorder, x: Array, out: Array) -> Array:
+        plan.op("norm").norm(x, out, self.weight, self.bias, self.width, self.epsilon, self.center)
+        return out

@@ -1,0 +1,120 @@
+"""Rotary position embeddings. The frequencies are fixed at load, so a token's bits never depend on length."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sennit.checkpoint import Config
+from sennit.errors import CheckpointError
+from sennit.plan.formats import Array
+from sennit.plan.recorder import Recorder
+
+_SHARED_KEYS = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
+
+
+def rope_parameters(config: Config, default_theta: float = 10_000.0) -> Config:
+    """One flat section, from either the old spelling (rope_theta and rope_scaling) or the new."""
+    section = config.section("rope_scaling").raw or config.section("rope_parameters").raw
+    values = {"rope_theta": default_theta, **{key: config.raw[key] for key in _SHARED_KEYS if key in config}}
+    values.update({key: value for key, value in section.items() if value is not None})
+    if "original_max_position_embeddings" in config:
+        values["original_max_position_embeddings"] = config.raw["original_max_position_embeddings"]
+    return Config(values)
+
+
+def _positive(rope: Config, key: str) -> float:
+    value = rope.number(key)
+    if not 0 < value < math.inf:
+        raise CheckpointError(f"the rotary setting {key} is {value}; expected a positive number")
+    return value
+
+
+def _original_length(rope: Config) -> int:
+    return rope.integer("original_max_position_embeddings", "max_position_embeddings")
+
+
+def _stretch(rope: Config) -> float:
+    if "factor" in rope:
+        return _positive(rope, "factor")
+    return rope.integer("max_position_embeddings") / _original_length(rope)
+
+
+def _llama3(rope: Config, frequencies: Array) -> tuple[Array, float]:
+    low, high = _positive(rope, "low_freq_factor"), _positive(rope, "high_freq_factor")
+    turns = _original_length(rope) * frequencies.astype(np.float64) / (2 * math.pi)
+    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
+    return frequencies * (kept + (1 - kept) / _positive(rope, "factor")), 1.0
+
+
+def _yarn(rope: Config, frequencies: Array) -> tuple[Array, float]:
+    stretch, half = _stretch(rope), len(frequencies)
+
+    def channel_with(turns: float) -> float:
+        return half * math.log(_original_length(rope) / (2 * math.pi * turns), rope.number("rope_theta"))
+
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(stretch, 1))
+
+    low = channel_with(rope.number("beta_fast", default=0) or 32)
+    high = channel_with(rope.number("beta_slow", default=0) or 1)
+    if rope.flag("truncate", default=True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * half - 1)
+    stretched = np.clip((np.arange(half) - low) / (high - low or 0.001), 0, 1)
+    above, below = rope.number("mscale", default=0), rope.number("mscale_all_dim", default=0)
+    scale = magnitude(above) / magnitude(below) if above and below else magnitude(1)
+    return frequencies * (1 - stretched + stretched / stretch), rope.number("attention_factor", default=scale)
+
+
+# Each maps the plain frequencies to the scaled ones, and gives the factor on cos and sin.
+_SCALINGS: dict[str, Callable[[Config, Array], tuple[Array, float]]] = {
+    "default": lambda _, frequencies: (frequencies, 1.0),
+    # Dynamic scaling starts beyond max_position_embeddings, which max_model_len never exceeds.
+    "dynamic": lambda _, frequencies: (frequencies, 1.0),
+    "linear": lambda rope, frequencies: (frequencies / _positive(rope, "factor"), 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    frequencies: Array
+    scale: float
+    head_dim: int
+    max_positions: int  # that the scaling is meant for; 0 if it doesn't say
+    interleaved: bool = False
+
+    @classmethod
+    def from_config(cls, rope: Config, head_dim: int, *, interleaved: bool = False) -> Rotary:
+        """`rope` comes from `rope_parameters`."""
+        kind = rope.text("rope_type", "type", default="default")
+        if kind not in _SCALINGS:
+            raise CheckpointError(
+                f"the rotary type (rope_type) is {kind!r}; Sennit supports {', '.join(_SCALINGS)}"
+            )
+        fraction = _positive(rope, "partial_rotary_factor") if "partial_rotary_factor" in rope else 1
+        width = int(head_dim * fraction)
+        if width % 2 or not 0 < width <= head_dim:
+            raise CheckpointError(
+                f"rotary covers {width} of a head's {head_dim} channels; expected an even part"
+            )
+        # Rounded as in training, where each of these steps is in fp32.
+        exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
+        periods = (_positive(rope, "rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
+        frequencies, scale = _SCALINGS[kind](rope, 1 / periods)
+        reach = int(_original_length(rope) * _stretch(rope)) if kind == "yarn" else 0
+        return cls(frequencies.astype(np.float32), scale, head_dim, reach, interleaved)
+
+    def __call__(self, plan: Recorder, heads: Array) -> None:
+        """Rotate every head of `heads` in place."""
+        table = plan.shared(
+            self,
+            2 * len(self.frequencies),
+            lambda out: plan.op("rotary").rotary_table(self.frequencies, out, self.scale),
+        )
+        plan.op("rotary").rotate(heads, table, self.head_dim, self.interleaved)

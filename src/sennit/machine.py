@@ -1,0 +1,44 @@
+"""What this machine offers: its instruction sets, and its limits as measured now."""
+
+import numpy as np
+
+from sennit import _native
+from sennit.engine.loader import select_kernels
+from sennit.plan.formats import Array
+from sennit.system import available_memory, default_threads
+
+__all__ = ["available_isas", "default_threads", "isa", "peak_flops", "read_bandwidth"]
+
+_PROBE_BYTES = 1 << 30  # beyond any CPU's caches
+_ROW_BYTES = 1 << 20
+_ROUNDS = 1 << 23
+
+
+def isa() -> str:
+    return select_kernels().name
+
+
+def available_isas() -> list[str]:
+    return [kernels.name for kernels in _native.available_kernels()]
+
+
+def _probe(threads: int, memory: Array, dtype: str, rounds: int) -> tuple[float, int]:
+    """The median seconds of several runs, and one thread's operations per round."""
+    operations = np.zeros(1, np.int32)
+    plan, pool = _native.Plan(select_kernels(), 0), _native.ThreadPool(threads)
+    plan.probe(memory, _native.DType[dtype], rounds, operations)
+    return float(np.median([plan.run(pool, _native.Batch()) for _ in range(7)])), int(operations[0])
+
+
+def read_bandwidth(threads: int) -> float:
+    """Bytes a second, each thread reading one stream from huge pages."""
+    num_rows = max(min(_PROBE_BYTES, available_memory() // 2) // _ROW_BYTES, 1)
+    memory = _native.Memory(num_rows * _ROW_BYTES, True).view()
+    memory[::4096] = 1  # untouched pages would all be one page of zeros
+    return memory.size / _probe(threads, memory.reshape(num_rows, _ROW_BYTES), "float32", 0)[0]
+
+
+def peak_flops(threads: int, dtype: str) -> float:
+    """Operations a second on registers, with the instruction that multiplies weights of this dtype."""
+    seconds, operations = _probe(threads, np.zeros(1, np.uint8), dtype, _ROUNDS)
+    return threads * operations * _ROUNDS / seconds

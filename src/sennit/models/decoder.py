@@ -1,0 +1,100 @@
+"""What all families share: embedding, blocks, final norm and head."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from sennit.checkpoint import Config, TensorSource
+from sennit.errors import CheckpointError
+from sennit.layers.block import Branch
+from sennit.layers.linear import Embedding, Linear
+from sennit.layers.norm import Norm
+from sennit.plan.recorder import Recorder
+from sennit.plan.scope import Scope
+
+Named = Iterator[tuple[str, TensorSource]]
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_COMPARED_ROWS = 1024
+
+
+def _are_equal(first: TensorSource, second: TensorSource) -> bool:
+    return first.shape == second.shape and all(
+        np.array_equal(
+            *(each.read(row, row + _COMPARED_ROWS).astype(np.float32) for each in (first, second)),
+            equal_nan=True,
+        )
+        for row in range(0, first.shape[0], _COMPARED_ROWS)
+    )
+
+
+class Decoder(ABC):
+    """A family reads its config in `__init__`, and says in `block` what each layer is made of."""
+
+    # What transformers assumes for keys that a config leaves out.
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    embedding_scale = 1.0
+    logit_scale = 1.0
+
+    def __init__(self, config: Config, max_model_len: int | None) -> None:
+        self.config = config
+        self.vocab_size = config.integer("vocab_size")
+        self.hidden_size = config.integer("hidden_size")
+        self.num_layers = config.integer("num_hidden_layers")
+        self.max_positions = config.integer("max_position_embeddings", "model_max_length")
+        self.is_tied = config.flag("tie_word_embeddings", default=False)
+
+    @abstractmethod
+    def block(self, scope: Scope, index: int) -> Sequence[Branch]: ...
+
+    def norm(self, scope: Scope, width: int | None = None) -> Norm:
+        return Norm.rms(scope, width or self.hidden_size, self.config.number("rms_norm_eps", default=1e-6))
+
+    def rename(self, name: str, source: TensorSource) -> Named:
+        """The declared tensors that one stored tensor holds: none, itself, or its parts."""
+        if not name.endswith("rotary_emb.inv_freq"):
+            yield name if name.startswith(("model.", "lm_head.")) else f"model.{name}", source
+
+    def canonical(self, stored: Mapping[str, TensorSource]) -> dict[str, TensorSource]:
+        """Stored tensors under the names that the layers declare."""
+        tensors: dict[str, TensorSource] = {}
+        for stored_name, stored_source in stored.items():
+            for name, source in self.rename(stored_name, stored_source):
+                if tensors.setdefault(name, source) is not source:
+                    raise CheckpointError(
+                        f"the weights hold {name!r} twice, the second time as {stored_name!r}"
+                    )
+        if self.is_tied and _HEAD in tensors:
+            head = tensors.pop(_HEAD)
+            if tensors.setdefault(_EMBEDDING, head) is not head and not _are_equal(tensors[_EMBEDDING], head):
+                raise CheckpointError(
+                    f"tie_word_embeddings is true but {_HEAD!r} differs from the embedding; set it to false"
+                )
+        return tensors
+
+    def declare(self, root: Scope) -> None:
+        """Build the layers, which declare their weights and their cache."""
+        scope = root / "model"
+        self._embedding = Embedding(
+            scope, "embed_tokens", self.vocab_size, self.hidden_size, self.embedding_scale
+        )
+        self._blocks = [self.block(scope / "layers" / index, index) for index in range(self.num_layers)]
+        self._final_norm = self.norm(scope / "norm")
+        self._head = (
+            self._embedding.as_head
+            if self.is_tied
+            else Linear.fused(root, self.hidden_size, {"lm_head": self.vocab_size})
+        )
+
+    def forward(self, plan: Recorder) -> None:
+        hidden = self._embedding(plan)
+        for block in self._blocks:
+            for branch in block:
+                with plan.temporaries():
+                    branch(plan, hidden)
+        rows = plan.begin_head(hidden)
+        normed = self._final_norm(plan, rows, self._head.input_buffer(plan))
+        logits = self._head(plan, normed, scale=self.logit_scale)
+        plan.op("sample").sample(logits)

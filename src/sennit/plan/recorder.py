@@ -1,0 +1,120 @@
+"""Records a model's forward pass, once, as a plan."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from sennit import _native
+from sennit._native import DType, Kernels, Matrix
+from sennit.cache.specs import CacheLayer
+from sennit.plan.arena import Arena
+from sennit.plan.formats import CARRIERS, Array
+
+_LINE_BYTES = 64
+# Logits exist for this many rows at a time, however many a step asks for.
+HEAD_ROWS = 48
+
+
+@dataclass
+class Work:
+    """What one token costs, for comparing a speed with the machine's limits."""
+
+    weight_bytes: float = 0
+    flops: float = 0
+    head_flops: float = 0
+    attention: list[tuple[int, int | None]] = field(default_factory=list)  # FLOPs per key, and the window
+
+
+class Recorder:
+    """Layers take buffers from here, and record their kernels with `ops`.
+
+    A buffer is a NumPy array with a row for each token of the largest step; column slices are buffers too.
+    """
+
+    def __init__(self, kernels: Kernels, max_tokens: int, pools: Sequence[Array]) -> None:
+        self.kernels = kernels
+        self.max_rows = max_tokens
+        self.plan = _native.Plan(kernels, max_tokens)
+        self.labels: list[str] = []
+        self.work = Work()
+        self._pools = pools
+        self._in_head = False
+        self._arena = Arena()
+        self._shared: dict[Hashable, Array] = {}
+        self._spare: defaultdict[Hashable, list[Array]] = defaultdict(list)
+        self._borrowed: list[tuple[Hashable, Array]] = []
+
+    def op(self, label: str) -> _native.Plan:
+        """The plan, for recording exactly one op, which profiles will show under `label`."""
+        self.labels.append(label)
+        return self.plan
+
+    def buffer(self, width: int, dtype: DType = DType.float32, *, rows: int | None = None) -> Array:
+        """A buffer that lasts until the enclosing `temporaries` block ends."""
+        key = (rows or self.max_rows, width, dtype)
+        buffer = self._spare[key].pop() if self._spare[key] else self._allocate(*key)
+        self._borrowed.append((key, buffer))
+        return buffer
+
+    def shared(self, key: Hashable, width: int, record: Callable[[Array], object]) -> Array:
+        """A buffer that the first layer to ask for it has `record` fill, and that later layers reuse."""
+        if key not in self._shared:
+            record(self._shared.setdefault(key, self._allocate(self.max_rows, width, DType.float32)))
+        return self._shared[key]
+
+    def workspace(self, num_floats: int) -> Array:
+        """Room for use within one op. Only the part that is used costs memory."""
+        if ("workspace", num_floats) not in self._shared:
+            self._shared["workspace", num_floats] = (
+                _native.Memory(4 * num_floats, False).view().view(np.float32)
+            )
+        return self._shared["workspace", num_floats]
+
+    @contextmanager
+    def temporaries(self) -> Iterator[None]:
+        first = len(self._borrowed)
+        yield
+        while len(self._borrowed) > first:
+            key, buffer = self._borrowed.pop()
+            self._spare[key].append(buffer)
+
+    def cache(self, layer: CacheLayer) -> Array:
+        """One layer's bytes in its pool, with a row per unit."""
+        return self._pools[layer.track][:, layer.offset : layer.offset + layer.spec.layer_bytes]
+
+    def input_dtype(self, matrix: Matrix) -> DType:
+        return self.kernels.input_dtype(matrix.dtype)
+
+    def cast(self, x: Array, dtype: DType) -> Array:
+        if x.dtype == CARRIERS[dtype]:
+            return x
+        out = self.buffer(x.shape[1], dtype)
+        self.op("cast").map(x, out)
+        return out
+
+    def count_matmul(self, matrix: Matrix, active_groups: int) -> None:
+        flops = 2 * matrix.inputs * matrix.outputs * (1 + matrix.gated) * active_groups
+        self.work.weight_bytes += matrix.nbytes * active_groups / matrix.groups
+        if self._in_head:
+            self.work.head_flops += flops
+        else:
+            self.work.flops += flops
+
+    def begin_head(self, hidden: Array) -> Array:
+        """From here on the rows are the step's outputs. Returns those rows of `hidden`."""
+        self.max_rows = min(self.max_rows, HEAD_ROWS)
+        self.plan.begin_head(self.max_rows)
+        self._in_head = True
+        rows = self.buffer(hidden.shape[1])
+        self.op("gather").gather_outputs(hidden, rows)
+        return rows
+
+    def _allocate(self, rows: int, width: int, dtype: DType) -> Array:
+        # A row ends in a line of zeros, which a padded matmul reads, and has an odd number of lines, so
+        # that a tile's rows fall into different cache sets.
+        carrier = CARRIERS[dtype]
+        row_bytes = (-(-width * carrier.itemsize // _LINE_BYTES) + 1 | 1) * _LINE_BYTES
+        return self._arena.take(rows * row_bytes).view(carrier).reshape(rows, -1)[:, :width]

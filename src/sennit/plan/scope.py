@@ -1,0 +1,53 @@
+"""A layer's view of the model under construction: its place in the checkpoint's names, and the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sennit._native import Matrix
+from sennit.cache.specs import CacheLayout
+from sennit.checkpoint import TensorSource
+from sennit.plan.formats import Array
+from sennit.plan.weights import Packer, Weights
+
+
+@dataclass(frozen=True)
+class Scope:
+    weights: Weights
+    cache: CacheLayout
+    prefix: str = ""
+
+    def __truediv__(self, child: str | int) -> Scope:
+        return replace(self, prefix=f"{self.prefix}{child}.")
+
+    def name(self, tensor: str) -> str:
+        return self.prefix + tensor
+
+    def floats(
+        self,
+        tensor: str,
+        *shape: int,
+        into: Array | None = None,
+        convert: Callable[[Array], Array] = lambda values: values,
+    ) -> Array:
+        """Declare a small tensor, kept in fp32. `convert` maps it to the form of `into`, by default flat."""
+        target = self.weights.new_floats(int(np.prod(shape))) if into is None else into
+
+        def fill(source: TensorSource, _: Packer) -> None:
+            target[...] = convert(source.read().astype(np.float32)).reshape(target.shape)
+
+        self.weights.declare(self.name(tensor), shape, fill)
+        return target
+
+    def rows(
+        self, tensor: str, count: int, matrix: Matrix, *, group: int = 0, first: int = 0, up: bool = False
+    ) -> None:
+        """Declare a tensor that holds `count` of a matrix's outputs, from `first` on."""
+        self.weights.declare(
+            self.name(tensor),
+            (count, matrix.inputs),
+            lambda source, packer: packer.pack(source, matrix, group, first, up),
+        )

@@ -1,0 +1,134 @@
+"""The tensors that a model declares, and filling them from a checkpoint."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from sennit import _native
+from sennit._native import DType, Kernels, Matrix, ThreadPool
+from sennit.checkpoint import TensorSource
+from sennit.errors import CheckpointError
+from sennit.plan.arena import Arena
+from sennit.plan.formats import FLOAT_TYPES, Array, Precision, carried
+
+# Read this much at a time: it bounds the memory of loading, and stays in cache until it is packed.
+_SLICE_BYTES = 2 << 20
+_PANEL_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Packer:
+    kernels: Kernels
+    pool: ThreadPool
+
+    def pack(
+        self, source: TensorSource, matrix: Matrix, group: int = 0, first: int = 0, up: bool = False
+    ) -> None:
+        """Write the rows of `source` into the matrix, from output `first` on."""
+        height = max(_SLICE_BYTES // (matrix.inputs * source.dtype.itemsize * _PANEL_ROWS), 2) * _PANEL_ROWS
+        for row in range(0, source.shape[0], height):
+            plan = _native.Plan(self.kernels, 0)
+            plan.pack(carried(source.read(row, row + height)), matrix, group, first + row, up)
+            plan.run(self.pool, _native.Batch())
+
+
+Fill = Callable[[TensorSource, Packer], None]
+
+
+@dataclass(frozen=True)
+class _Slot:
+    shape: tuple[int, ...]
+    fill: Fill
+
+
+def _listed(names: Iterable[str]) -> str:
+    first, *rest = sorted(names)
+    return f"{first!r} and {len(rest)} more" if rest else repr(first)
+
+
+def check_finite(tensors: Mapping[str, TensorSource]) -> None:
+    """Reads the bits, since NumPy's own test is slow for 16-bit floats: no exponent may be all ones."""
+    for name, source in tensors.items():
+        bits = np.dtype(f"u{source.dtype.itemsize}")
+        exponent = np.array(np.inf, source.dtype).view(bits)
+        height = max(_SLICE_BYTES // (math.prod(source.shape[1:]) * bits.itemsize * 8), 1)
+        for row in range(0, source.shape[0], height):
+            if (source.read(row, row + height).view(bits) & exponent).max() == exponent:
+                raise CheckpointError(f"weight {name!r} holds NaN or infinity; the old weights stay")
+
+
+class Weights:
+    """Memory is set aside when a layer declares a weight, and first touched when the weight is loaded."""
+
+    def __init__(self, kernels: Kernels, precision: Precision, stored: Mapping[str, TensorSource]) -> None:
+        self.kernels = kernels
+        self.precision = precision
+        self.num_bytes = 0
+        self._stored = {name: FLOAT_TYPES.get(source.dtype) for name, source in stored.items()}
+        self._slots: dict[str, _Slot] = {}
+        self._arena = Arena()
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: slot.shape for name, slot in self._slots.items()}
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(math.prod(slot.shape) for slot in self._slots.values())
+
+    def matrix_dtype(self, names: Iterable[str]) -> DType:
+        """The type to hold these tensors in, as one matrix."""
+        stored = {self._stored.get(name) or self.precision.weights for name in names}
+        if not self.precision.as_stored:
+            return self.precision.weights
+        return stored.pop() if len(stored) == 1 else DType.float32
+
+    def new_matrix(
+        self, dtype: DType, outputs: int, inputs: int, groups: int = 1, gated: bool = False
+    ) -> Matrix:
+        matrix = Matrix(self.kernels, dtype, outputs, inputs, groups, gated)
+        matrix.attach(self._take(matrix.nbytes))
+        return matrix
+
+    def new_floats(self, *shape: int) -> Array:
+        return self._take(4 * math.prod(shape)).view(np.float32).reshape(shape)
+
+    def declare(self, name: str, shape: tuple[int, ...], fill: Fill) -> None:
+        self._slots[name] = _Slot(shape, fill)
+
+    def check(self, tensors: Mapping[str, TensorSource], *, partial: bool = False) -> None:
+        """Refuse tensors that don't fit the declared ones exactly. With `partial`, some may be absent."""
+        if not partial and (missing := self._slots.keys() - tensors.keys()):
+            raise CheckpointError(f"the weights are missing {_listed(missing)}, which the config calls for")
+        if surplus := tensors.keys() - self._slots.keys():
+            raise CheckpointError(
+                f"the weights have a surplus tensor {_listed(surplus)}, which the config has no place for"
+            )
+        for name, source in tensors.items():
+            if source.shape != (shape := self._slots[name].shape):
+                raise CheckpointError(
+                    f"weight {name!r} has shape {list(source.shape)}; the config calls for {list(shape)}"
+                )
+            if source.dtype not in FLOAT_TYPES:
+                raise CheckpointError(
+                    f"weight {name!r} has dtype {source.dtype}; expected bfloat16, float16 or float32"
+                )
+
+    def load(self, tensors: Mapping[str, TensorSource], pool: ThreadPool) -> None:
+        """Fill checked tensors in place, so that a recorded plan stays valid."""
+        packer = Packer(self.kernels, pool)
+        for name, source in tensors.items():
+            self._slots[name].fill(source, packer)
+
+    def load_random(self, pool: ThreadPool) -> None:
+        """Fill everything with small seeded values, for timing a config without its weights."""
+        generator = np.random.default_rng(0)
+        for name, slot in self._slots.items():
+            values = (generator.random(slot.shape, dtype=np.float32) - 0.5) * 0.07
+            self.load({name: TensorSource.from_array(values + 1 if "norm" in name else values)}, pool)
+
+    def _take(self, num_bytes: int) -> Array:
+        self.num_bytes += num_bytes
+        return self._arena.take(num_bytes)
