@@ -214,4 +214,4 @@ def _as_batch(prompts: Any) -> Sequence[Any]:
     prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
     prompts = list(prompts) if isinstance(prompts, Iterator) else prompts
     is_batch = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], numbers.Number))
-    return prompts if is_batch else [prompts]  # type: ignore[no-any-return]
+    return prompts if is_batch else [prompts]

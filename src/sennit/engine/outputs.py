@@ -45,8 +45,8 @@ class LogprobRow(Mapping[int, Logprob]):
             rank = 1 + int(np.count_nonzero(self._values[1:] > value))
         else:
             raise KeyError(token_id)
-        text = self._tokenizer and self._tokenizer.token_bytes(int(token_id)).decode(errors="replace")
-        return Logprob(float(value), rank, text)
+        data = None if self._tokenizer is None else self._tokenizer.token_bytes(int(token_id))
+        return Logprob(float(value), rank, None if data is None else data.decode(errors="replace"))
 
     def __iter__(self) -> Iterator[int]:
         yield (chosen := int(self._ids[0]))

@@ -90,12 +90,16 @@ class Sequence:
         self.sampler: _native.Sampler | None = None  # once started, if it generates
         self.has_started = False
         self._pieces: list[str] = []
-        self._detokenizer = request.tokenizer and Detokenizer(
-            request.tokenizer,
-            params.stop or (),
-            include_stop=params.include_stop_str_in_output,
-            skip_special_tokens=params.skip_special_tokens,
-            strip_leading_space=request.prompt.is_chat,
+        self._detokenizer = (
+            None
+            if request.tokenizer is None
+            else Detokenizer(
+                request.tokenizer,
+                params.stop or (),
+                include_stop=params.include_stop_str_in_output,
+                skip_special_tokens=params.skip_special_tokens,
+                strip_leading_space=request.prompt.is_chat,
+            )
         )
 
     @property

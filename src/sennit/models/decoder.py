@@ -21,13 +21,10 @@ _COMPARED_ROWS = 1024
 
 
 def _are_equal(first: TensorSource, second: TensorSource) -> bool:
-    return first.shape == second.shape and all(
-        np.array_equal(
-            *(each.read(row, row + _COMPARED_ROWS).astype(np.float32) for each in (first, second)),
-            equal_nan=True,
-        )
-        for row in range(0, first.shape[0], _COMPARED_ROWS)
-    )
+    if first.shape != second.shape or not first.shape:
+        return False
+    spans = ((row, row + _COMPARED_ROWS) for row in range(0, first.shape[0], _COMPARED_ROWS))
+    return all(np.array_equal(first.read(*span), second.read(*span), equal_nan=True) for span in spans)
 
 
 class Decoder(ABC):
