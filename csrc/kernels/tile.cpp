@@ -10,15 +10,33 @@ constexpr int vectors_per_pass(int rows, int columns) {
   return vectors;
 }
 
+// Addresses rows as base + {0, 1, 2} * stride. Left alone, GCC wants a register per row and spills them.
+template <int kRows>
+struct RowCursor {
+  const Byte* bases[ceil_div(kRows, 3)];
+  int64_t stride;
+
+  SENNIT_INLINE RowCursor(const Byte* first, int64_t stride) : stride(stride) {
+    unroll<ceil_div(kRows, 3)>(SENNIT_UNROLLED(i) { bases[i] = first + 3 * i * stride; });
+  }
+  SENNIT_INLINE const Byte* operator[](int row) const { return bases[row / 3] + row % 3 * stride; }
+  SENNIT_INLINE void advance(int bytes) {
+    unroll<ceil_div(kRows, 3)>(SENNIT_UNROLLED(i) {
+      const Byte* base = bases[i] + bytes;
+      asm("" : "+r"(base));
+      bases[i] = base;
+    });
+  }
+};
+
 // Adds one word of depth: a pair for bf16, a single input otherwise.
 template <DType kWeights, int kRows, int kVectors>
-SENNIT_INLINE void accumulate(const Byte* x, int64_t x_stride, const Byte* weights,
-                              Vec (&sums)[kRows][kVectors]) {
+SENNIT_INLINE void accumulate(const RowCursor<kRows>& x, const Byte* weights, Vec (&sums)[kRows][kVectors]) {
   const auto add_products = [&](int input, auto load_weights) __attribute__((always_inline)) {
     Vec w[kVectors];
     unroll<kVectors>(SENNIT_UNROLLED(v) { w[v] = load_weights(v); });
     unroll<kRows>(SENNIT_UNROLLED(r) {
-      const Vec value = splat(load<float>(x + r * x_stride + input * sizeof(float)));
+      const Vec value = splat(load<float>(x[r] + input * sizeof(float)));
       unroll<kVectors>(SENNIT_UNROLLED(v) { sums[r][v] = fma(value, w[v], sums[r][v]); });
     });
   };
@@ -28,7 +46,7 @@ SENNIT_INLINE void accumulate(const Byte* x, int64_t x_stride, const Byte* weigh
     Words w[kVectors];
     unroll<kVectors>(SENNIT_UNROLLED(v) { w[v] = load<Words>(weights + v * sizeof(Vec)); });
     unroll<kRows>(SENNIT_UNROLLED(r) {
-      const Words pair = Words{} + load<uint32_t>(x + r * x_stride);
+      const Words pair = Words{} + load<uint32_t>(x[r]);
       unroll<kVectors>(SENNIT_UNROLLED(v) { sums[r][v] = dot_pairs(w[v], pair, sums[r][v]); });
     });
   } else {
@@ -45,14 +63,13 @@ void multiply_rows(const Tile& tile) {
   constexpr int kInputsPerStep = kWeights == DType::kBFloat16 ? 2 : 1;
   constexpr int kColumnBytes = kInputsPerStep * size_of(kWeights);
   constexpr int kStepBytes = kColumns * kColumnBytes;
-  const int64_t x_stride = tile.x_stride;
   const int64_t ahead_step = kStepBytes / tile.ahead_slowdown + (kStepBytes % tile.ahead_slowdown != 0);
 
   for (int pass = 0; pass < kPasses; ++pass) {
     const int column = pass * kVectors * kLanes;
     Vec sums[kRows][kVectors];
     unroll<kRows * kVectors>(SENNIT_UNROLLED(i) { sums[i / kVectors][i % kVectors] = Vec{}; });
-    const Byte* x = tile.x;
+    RowCursor<kRows> x(tile.x, tile.x_stride);
     for (int block = 0; block < tile.num_blocks; ++block) {
       const int depth = block + 1 < tile.num_blocks ? tile.depth : tile.last_depth;
       const Byte* weights = tile.blocks[block] + tile.offset + column * kColumnBytes;
@@ -65,9 +82,9 @@ void multiply_rows(const Tile& tile) {
         } else {
           __builtin_prefetch(ahead + column * kColumnBytes, 0, 2);
         }
-        accumulate<kWeights>(x, x_stride, weights, sums);
+        accumulate<kWeights>(x, weights, sums);
         ahead += ahead_step;
-        x += kInputsPerStep * size_of(input_dtype(kWeights));
+        x.advance(kInputsPerStep * size_of(input_dtype(kWeights)));
       } while ((weights += kStepBytes) != end);
     }
     float* const out = tile.out + column;

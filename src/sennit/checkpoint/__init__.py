@@ -3,6 +3,6 @@
 from sennit.checkpoint.checkpoint import Checkpoint
 from sennit.checkpoint.config import Config
 from sennit.checkpoint.files import read_json, read_text
-from sennit.checkpoint.tensor import TensorSource
+from sennit.checkpoint.tensor import BFLOAT16, TensorSource, to_float32
 
-__all__ = ["Checkpoint", "Config", "TensorSource", "read_json", "read_text"]
+__all__ = ["BFLOAT16", "Checkpoint", "Config", "TensorSource", "read_json", "read_text", "to_float32"]

@@ -6,11 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from sennit.errors import CheckpointError, InvalidArgumentError
+
+# The bits alone. Importing ml_dtypes takes longer than loading a small model, so loading does without it.
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+
+
+def to_float32(array: NDArray[Any]) -> NDArray[np.float32]:
+    if array.dtype == BFLOAT16:
+        return (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return array.astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +78,7 @@ class TensorSource:
 
 def _as_numpy(value: Any) -> NDArray[Any]:
     if isinstance(value, np.ndarray):
-        return value
+        return value.view(BFLOAT16) if value.dtype.name == "bfloat16" else value
     torch = sys.modules.get("torch")  # whoever holds a tensor has imported it already
     if torch is None or not isinstance(value, torch.Tensor):
         raise InvalidArgumentError(f"Got a {type(value).__name__}; expected a NumPy array or a CPU tensor.")
@@ -78,7 +86,7 @@ def _as_numpy(value: Any) -> NDArray[Any]:
         raise InvalidArgumentError(f"Got a tensor on {value.device}; expected the CPU. Call .cpu() on it.")
     try:
         if value.dtype == torch.bfloat16:
-            return np.asarray(value.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16))
+            return np.asarray(value.detach().view(torch.int16).numpy().view(BFLOAT16))
         return np.asarray(value.detach().numpy())
     except (TypeError, RuntimeError) as error:
         raise InvalidArgumentError(

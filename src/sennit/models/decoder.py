@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sennit.checkpoint import Config, TensorSource
+from sennit.checkpoint import Config, TensorSource, to_float32
 from sennit.errors import CheckpointError
 from sennit.layers.block import Branch
 from sennit.layers.linear import Embedding, Linear
@@ -24,7 +24,10 @@ def _are_equal(first: TensorSource, second: TensorSource) -> bool:
     if first.shape != second.shape or not first.shape:
         return False
     spans = ((row, row + _COMPARED_ROWS) for row in range(0, first.shape[0], _COMPARED_ROWS))
-    return all(np.array_equal(first.read(*span), second.read(*span), equal_nan=True) for span in spans)
+    return all(
+        np.array_equal(to_float32(first.read(*span)), to_float32(second.read(*span)), equal_nan=True)
+        for span in spans
+    )
 
 
 class Decoder(ABC):

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from sennit._native import DType
+from sennit.checkpoint import BFLOAT16
 
 Array = NDArray[Any]
 
 FLOAT_TYPES: dict[np.dtype[Any], DType] = {
     np.dtype(np.float32): DType.float32,
     np.dtype(np.float16): DType.float16,
-    np.dtype(ml_dtypes.bfloat16): DType.bfloat16,
+    BFLOAT16: DType.bfloat16,
 }
 # NumPy can't export bf16 to native code, so it travels as uint16.
 CARRIERS: dict[DType, np.dtype[Any]] = {

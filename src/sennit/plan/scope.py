@@ -9,7 +9,7 @@ import numpy as np
 
 from sennit._native import Matrix
 from sennit.cache.specs import CacheLayout
-from sennit.checkpoint import TensorSource
+from sennit.checkpoint import TensorSource, to_float32
 from sennit.plan.formats import Array
 from sennit.plan.weights import Packer, Weights
 
@@ -37,7 +37,7 @@ class Scope:
         target = self.weights.new_floats(int(np.prod(shape))) if into is None else into
 
         def fill(source: TensorSource, _: Packer) -> None:
-            target[...] = convert(source.read().astype(np.float32)).reshape(target.shape)
+            target[...] = convert(to_float32(source.read())).reshape(target.shape)
 
         self.weights.declare(self.name(tensor), shape, fill)
         return target

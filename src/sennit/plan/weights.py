@@ -16,6 +16,7 @@ from sennit.plan.formats import FLOAT_TYPES, Array, Precision, carried
 # Read this much at a time: it bounds the memory of loading, and stays in cache until it is packed.
 _SLICE_BYTES = 2 << 20
 _PANEL_ROWS = 32
+_EXPONENT_BITS = {DType.float32: 0x7F800000, DType.bfloat16: 0x7F80, DType.float16: 0x7C00}
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def check_finite(tensors: Mapping[str, TensorSource]) -> None:
     """Reads the bits, since NumPy's own test is slow for 16-bit floats: no exponent may be all ones."""
     for name, source in tensors.items():
         bits = np.dtype(f"u{source.dtype.itemsize}")
-        exponent = np.array(np.inf, source.dtype).view(bits)
+        exponent = _EXPONENT_BITS[FLOAT_TYPES[source.dtype]]
         height = max(_SLICE_BYTES // (math.prod(source.shape[1:]) * bits.itemsize * 8), 1)
         for row in range(0, source.shape[0], height):
             if (source.read(row, row + height).view(bits) & exponent).max() == exponent:
