@@ -18,7 +18,7 @@ export PROMPT
 .NOTPARALLEL:
 
 run: build
-	$(BIN)/sennit generate $(MODEL) "$$PROMPT" --max-tokens 64 $(ARGS)
+	$(BIN)/sennit generate $(MODEL) "$$PROMPT" --max-tokens 64 --temperature 0 $(ARGS)
 
 build: $(STAMPS)/sennit
 

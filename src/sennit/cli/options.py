@@ -26,7 +26,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 class MemoryFlags:
     """The options of `LLM` that decide what fits in memory."""
 
-    dtype: Annotated[str | None, _flag("auto (as stored), bfloat16 or float32.")] = None
+    dtype: Annotated[str | None, _flag("auto (as stored), bfloat16, float16 or float32.")] = None
     cache_memory: Annotated[str | None, _flag("The cache budget: bytes, or a size such as 2GiB.")] = None
     max_model_len: Annotated[int | None, _flag("The longest sequence, prompt included.")] = None
 
