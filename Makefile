@@ -14,7 +14,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 export PATH := $(abspath $(BIN)):$(PATH)
 export PROMPT
 
-.PHONY: run build test lint format stubs bench compare
+.PHONY: run build test test-slow lint format stubs bench compare
 .NOTPARALLEL:
 
 run: build
@@ -24,6 +24,9 @@ build: $(STAMPS)/sennit
 
 test: build $(STAMPS)/group-test
 	$(BIN)/python -m pytest $(ARGS)
+
+test-slow: build $(STAMPS)/group-test
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 lint: build $(STAMPS)/group-lint
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, their tokenizer, and comparisons with transformers."""
