@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from sennit.checkpoint import Checkpoint, TensorSource
+from sennit.checkpoint import BFLOAT16, Checkpoint, TensorSource, to_float32
 from sennit.errors import CheckpointError, InvalidArgumentError
 
 
@@ -32,7 +32,7 @@ def test_lazy_views_read_what_torch_does(folder, dtype, stored):
         source = Checkpoint.open(folder).tensors()["w"]
     else:
         source = TensorSource.from_array(tensor.requires_grad_(dtype.is_floating_point))
-    assert f"torch.{source.dtype.name}" == str(dtype)
+    assert source.dtype == (BFLOAT16 if dtype == torch.bfloat16 else tensor.detach().numpy().dtype)
     for got, expected in [
         (source.read(), tensor),
         (source.read(4, 99), tensor[4:]),
@@ -41,7 +41,7 @@ def test_lazy_views_read_what_torch_does(folder, dtype, stored):
         (source.reshape((-1, 3)).read(5, 17), tensor.reshape(-1, 3)[5:17]),
     ]:
         assert got.flags.c_contiguous
-        np.testing.assert_array_equal(got.astype("f4"), expected.detach().float().numpy(), strict=True)
+        np.testing.assert_array_equal(to_float32(got), expected.detach().float().numpy(), strict=True)
 
 
 def test_arrays_read_in_native_byte_order():
