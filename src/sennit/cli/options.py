@@ -31,10 +31,7 @@ class MemoryFlags:
     max_model_len: Annotated[int | None, _flag("The longest sequence, prompt included.")] = None
 
     def options(self) -> dict[str, Any]:
-        options = _given(self)
-        if self.cache_memory is not None and self.cache_memory.isdecimal():
-            options["cache_memory"] = int(self.cache_memory)
-        return options
+        return _given(self)
 
 
 @dataclass(frozen=True)
