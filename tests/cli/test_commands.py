@@ -9,7 +9,10 @@ from importlib.metadata import version
 
 import pytest
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from sennit import LLM
+from tests.support.checkpoints import TRAINED_MODEL as MODEL
+from tests.support.checkpoints import copy_checkpoint, edit_json
+
 PROMPT = "The capital of France is"
 GREEDY = ["--temperature=0", "--max-tokens=12"]
 ENDLESS = ["--temperature=0", "--logit-bias=260=100"]  # " the the the", with no line break
@@ -41,10 +44,15 @@ def output_of(*arguments, stdin=b""):
     return stdout
 
 
+def error_of(*arguments, stdin=b""):
+    status, stdout, stderr = finish(start(*arguments), stdin)
+    [line] = stderr.splitlines()
+    assert status > 0 and stdout == "" and line.startswith("error: ")
+    return line
+
+
 @pytest.fixture(scope="module")
 def llm():
-    from sennit import LLM
-
     with LLM(MODEL) as llm:
         yield llm
 
@@ -98,10 +106,21 @@ def test_a_prompt_saved_on_windows_reads_like_a_clean_one(llm, greedy, encoding)
     ],
 )
 def test_bad_input_gets_one_line(arguments, stdin, cause):
-    status, stdout, stderr = finish(start(*arguments), stdin)
-    [line] = stderr.splitlines()
-    assert status != 0 and stdout == ""
-    assert line.startswith("error: ") and cause in line
+    assert cause in error_of(*arguments, stdin=stdin)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda folder: edit_json(folder / "config.json", model_type="bert"), "'bert'"),
+        (lambda folder: edit_json(folder / "config.json", num_hidden_layers=3), "missing"),
+        (lambda folder: edit_json(folder / "config.json", max_position_embeddings=8), "context"),
+        (lambda folder: os.truncate(folder / "model.safetensors", 10_000), "truncated"),
+    ],
+)
+def test_a_model_that_cannot_serve_the_prompt_gets_one_line(tmp_path, spoil, cause):
+    spoil(copy_checkpoint(tmp_path))
+    assert cause in error_of("generate", tmp_path, PROMPT)
 
 
 def test_a_closed_pipe_is_quiet():

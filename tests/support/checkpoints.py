@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import json
 import shutil
 import tempfile
@@ -20,6 +21,7 @@ def random_model(family="llama", *, seed=0, **overrides):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    torch.set_num_threads(1)  # at these sizes, more threads only wait for each other
     torch.manual_seed(seed)
     config = AutoConfig.for_model(**copy.deepcopy(COMMON | FAMILIES[family] | overrides))
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
@@ -70,3 +72,17 @@ def edit_weights(folder, change):
 
     path = folder / "model.safetensors"
     save_file(change(load(path.read_bytes())), path)
+
+
+def scripted_checkpoint(folder, script):
+    """A model that follows each token of `script` with the next. No token may be followed by two."""
+    import torch
+
+    model = random_model(tie_word_embeddings=False)
+    weights = model.state_dict()
+    for name, tensor in weights.items():
+        tensor.fill_(name.endswith("norm.weight"))
+    for channel, (token, following) in enumerate(itertools.pairwise(script)):
+        weights["model.embed_tokens.weight"][token] = torch.eye(model.config.hidden_size)[channel]
+        weights["lm_head.weight"][following, channel] = 5
+    return save(model, folder)

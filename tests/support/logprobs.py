@@ -14,12 +14,12 @@ def random_tokens(length, seed=0):
 
 def as_array(rows):
     """Rows that hold every token's logprob, as [positions, vocabulary]."""
-    return np.array([[value for _, value in row.top] for row in rows], np.float32)
+    return np.stack([row._values[1:] for row in rows])
 
 
 def bits(rows):
     """Logprob rows in a form in which `==` compares their bits."""
-    return [np.array([row.chosen, *row.top]).tobytes() for row in rows]
+    return [row._ids.tobytes() + row._values.tobytes() for row in rows]
 
 
 def score(llm, tokens):
