@@ -24,7 +24,10 @@ def random_model(family="llama", *, seed=0, **overrides):
     torch.set_num_threads(1)  # at these sizes, more threads only wait for each other
     torch.manual_seed(seed)
     config = AutoConfig.for_model(**copy.deepcopy(COMMON | FAMILIES[family] | overrides))
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    # The grouped matmul that experts use by default refuses awkward sizes.
+    model = AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
     for tensor in model.state_dict().values():
         if not tensor.is_floating_point():
             continue
