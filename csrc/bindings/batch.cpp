@@ -68,6 +68,16 @@ void bind_batch(nb::module_& module) {
             batch.copy(batch.hold(pool), source, target);
           },
           "pool"_a, "source"_a, "target"_a)
+      .def_prop_ro("num_chunk_tables", &Batch::num_chunk_tables)
+      .def(
+          "chunk_table",
+          [](const HeldBatch& batch) {
+            std::vector<Ids> table;
+            for (const Chunk& chunk : batch.chunks())
+              table.push_back({chunk.sequence, chunk.offset / kChunkTokens});
+            return table;
+          },
+          "The (sequence, chunk) rows that the latest run took its work from.")
       .def(
           "output_tokens",
           [](const HeldBatch& batch) {

@@ -19,7 +19,8 @@ NB_MODULE(_native, module) {
   nb::enum_<DType>(module, "DType")
       .value("float32", DType::kFloat32)
       .value("bfloat16", DType::kBFloat16)
-      .value("float16", DType::kFloat16);
+      .value("float16", DType::kFloat16)
+      .value("int32", DType::kInt32);
 
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)

@@ -104,6 +104,21 @@ void bind_plan(nb::module_& module) {
   def_op<Attention, A, A, A, PageLayout, int, float, Window, float, Maybe, Maybe, Maybe>(
       plan, "attention", "queries"_a, "out"_a, "pages"_a, "layout"_a, "track"_a, "scale"_a, "window"_a,
       "softcap"_a = 0.0, "slopes"_a = none, "sinks"_a = none, "partials"_a = none);
+  def_op<Convolve, A, A, A, Maybe, Activation, A, int>(
+      plan, "convolve", "x"_a, "out"_a, "taps"_a, "bias"_a.none(), "activation"_a, "states"_a, "track"_a);
+  def_op<DeltaRule, A, A, A, A, A, A, A, int, int, int, float, bool, Maybe, Maybe, float, float, bool>(
+      plan, "delta_rule", "queries"_a, "keys"_a, "values"_a, "gates"_a, "betas"_a, "out"_a, "states"_a,
+      "track"_a, "key_heads"_a, "value_heads"_a, "scale"_a, "normalize"_a = false, "a_log"_a = none,
+      "dt_bias"_a = none, "lower_bound"_a = 0.0, "beta_range"_a = 0.0, "packed"_a = true);
+  def_op<MambaScan, A, A, A, A, A, A, int, int, A, A, A, float, float>(
+      plan, "mamba_scan", "x"_a, "b"_a, "c"_a, "dt"_a, "out"_a, "states"_a, "track"_a, "groups"_a, "a_log"_a,
+      "dt_bias"_a, "skip"_a, "min_step"_a, "max_step"_a);
+  def_op<Route, A, A, A, A, A, A, bool, bool, float, Maybe, int, int, bool>(
+      plan, "route", "logits"_a, "x"_a, "sorted"_a, "offsets"_a, "places"_a, "weights"_a, "sigmoid"_a = false,
+      "renormalize"_a = false, "scale"_a = 1.0, "bias"_a = none, "groups"_a = 1, "top_groups"_a = 1,
+      "weigh_inputs"_a = false);
+  def_op<Combine, A, A, Maybe, A, float>(plan, "combine", "sorted"_a, "places"_a, "weights"_a.none(), "out"_a,
+                                         "scale"_a = 1.0);
   def_op<GatherOutputs, A, A>(plan, "gather_outputs", "x"_a, "out"_a);
   def_op<Sample, A>(plan, "sample", "logits"_a);
   def_op<Probe, A, DType, int64_t, A>(plan, "probe", "memory"_a, "dtype"_a, "rounds"_a, "operations"_a);

@@ -104,6 +104,84 @@ struct Attention {
   Tensor partials;  // room for split-KV; a sequence that doesn't fit stays whole
 };
 
+// out = activation(bias + the sum over taps of tap times an earlier row); the last tap is the row's own.
+// In this op and the next two, `states` has a row per slot, and `track` names a StateTable.
+struct Convolve {
+  Tensor x;
+  Tensor out;
+  Tensor taps;
+  Tensor bias;
+  Activation activation;
+  Tensor states;
+  int track;
+};
+
+// `gates` has a column per value head, or per key channel of each. They are log decays, or with `a_log`
+// raw values for -exp(a_log) softplus(raw + dt_bias), or lower_bound sigmoid(exp(a_log) (raw + dt_bias)).
+struct DeltaRule {
+  Tensor queries;
+  Tensor keys;
+  Tensor values;
+  Tensor gates;
+  Tensor betas;
+  Tensor out;
+  Tensor states;
+  int track;
+  int key_heads;
+  int value_heads;
+  float scale;
+  bool normalize;  // queries and keys to unit length
+  Tensor a_log;
+  Tensor dt_bias;
+  float lower_bound;
+  float beta_range;  // unless zero, beta = beta_range * sigmoid(betas)
+  bool packed;       // states are in the kernel's own order, not [head][key][value]
+};
+
+// The step is softplus(dt + dt_bias) within its limits. dt, dt_bias, a_log and skip have a column per head.
+struct MambaScan {
+  Tensor x;
+  Tensor b;
+  Tensor c;
+  Tensor dt;
+  Tensor out;
+  Tensor states;
+  int track;
+  int groups;
+  Tensor a_log;
+  Tensor dt_bias;
+  Tensor skip;
+  float min_step;
+  float max_step;
+};
+
+// Picks each row's experts, and copies the row of x into each one's run of `sorted`. Expert e's run starts
+// at offsets[e]. `places` and `weights` get a column per choice, best first.
+struct Route {
+  Tensor logits;
+  Tensor x;
+  Tensor sorted;
+  Tensor offsets;
+  Tensor places;
+  Tensor weights;
+  bool sigmoid;  // else softmax
+  bool renormalize;
+  float scale;
+  Tensor bias;  // added to sigmoid scores for the choice, not for the weight
+  int groups;
+  int top_groups;
+  bool weigh_inputs;
+};
+
+// out += scale * the sum over choices of weight * sorted[place]
+struct Combine {
+  Tensor sorted;
+  Tensor places;
+  Tensor weights;
+  Tensor out;
+  float scale;
+};
+
 // Copies the rows that the step's outputs name.
 struct GatherOutputs {
   Tensor x;
@@ -125,7 +203,7 @@ struct Probe {
 // clang-format off
 #define SENNIT_FOR_EACH_OP(X) \
   X(Pack) X(Embed) X(Linear) X(Norm) X(Map) X(RotaryTable) X(Rotate) X(WriteCache) X(Attention) \
-  X(GatherOutputs) X(Sample) X(Probe)
+  X(Convolve) X(DeltaRule) X(MambaScan) X(Route) X(Combine) X(GatherOutputs) X(Sample) X(Probe)
 // clang-format on
 
 struct Kernels {

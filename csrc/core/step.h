@@ -10,12 +10,37 @@ struct Table {
   int size = 0;
 };
 
+// A sequence's table for a recurrent track: the slot that its state starts from, then (offset, slot) pairs
+// in order, each of which stores the state that the first `offset` new tokens lead to.
+struct StateTable {
+  Table table;
+
+  SENNIT_INLINE int source() const { return table.entries[0]; }
+  SENNIT_INLINE int num_stores() const { return table.size / 2; }
+  SENNIT_INLINE int offset(int store) const { return table.entries[1 + 2 * store]; }
+  SENNIT_INLINE int slot(int store) const { return table.entries[2 + 2 * store]; }
+  SENNIT_INLINE int first_store_after(int tokens) const {
+    int store = 0;
+    while (store < num_stores() && offset(store) <= tokens) ++store;
+    return store;
+  }
+};
+inline constexpr int kNoSlot = -1;  // as a source: start from zeros
+
+// Up to kChunkTokens of one sequence's new rows, from `offset` on.
+struct Chunk {
+  int sequence;
+  int offset;
+  int num_rows;
+};
+
 struct Sequence {
   int first_row = 0;
   int num_rows = 0;
   int start = 0;  // tokens computed before this step, and so the position of the first row
   int num_tables = 0;
   const Table* tables = nullptr;  // one per cache track
+  int first_chunk = 0;
 };
 
 struct Sampling {
@@ -59,6 +84,8 @@ struct Step {
   const int32_t* positions = nullptr;
   const int32_t* row_sequences = nullptr;
   Output* outputs = nullptr;
+  int num_chunks = 0;  // the table exists only for plans with recurrent layers
+  const Chunk* chunks = nullptr;
 };
 
 }  // namespace sennit

@@ -17,9 +17,12 @@ inline constexpr int kPanel = 32;
 inline constexpr int kHalfPanel = kPanel / 2;
 inline constexpr int kPageTokens = kPanel;
 inline constexpr int kCacheLine = 64;
+inline constexpr int kChunkTokens = 64;
 
 // These limits bound every kernel's use of its thread's scratch memory.
 inline constexpr int kMaxHeadDim = 1024;
+inline constexpr int kMaxTaps = 16;
+inline constexpr int kMaxExperts = 4096;
 inline constexpr int kMaxVocab = 1 << 22;
 inline constexpr size_t kScratchBytes = size_t{96} << 20;
 

@@ -30,7 +30,7 @@ const Sampling* Sampler::view() {
 void Batch::clear() {
   const auto clear_all = [](auto&... lists) { (lists.clear(), ...); };
   clear_all(sequences_, tokens_, positions_, row_sequences_, table_entries_, tables_, outputs_, sources_,
-            copies_);
+            copies_, chunks_);
 }
 
 void Batch::add_sequence(const std::vector<int32_t>& tokens, int start,
@@ -96,7 +96,20 @@ void Batch::copy(Tensor pool, int64_t source, int64_t target) {
   copies_.push_back({pool.row(source), pool.row(target), pool.columns * size_of(pool.dtype)});
 }
 
-Step Batch::view() {
+void Batch::build_chunk_table() {
+  chunks_.clear();
+  for (int index = 0; index < int(sequences_.size()); ++index) {
+    Sequence& sequence = sequences_[index];
+    sequence.first_chunk = chunks_.size();
+    for (int offset = 0; offset < sequence.num_rows; offset += kChunkTokens) {
+      chunks_.push_back({index, offset, std::min(kChunkTokens, sequence.num_rows - offset)});
+    }
+  }
+  ++num_chunk_tables_;
+}
+
+Step Batch::view(bool with_chunks) {
+  if (with_chunks) build_chunk_table();
   const int32_t* entries = table_entries_.data();
   for (Table& table : tables_) table.entries = std::exchange(entries, entries + table.size);
   const Table* tables = tables_.data();
@@ -110,7 +123,9 @@ Step Batch::view() {
           .tokens = tokens_.data(),
           .positions = positions_.data(),
           .row_sequences = row_sequences_.data(),
-          .outputs = outputs_.data()};
+          .outputs = outputs_.data(),
+          .num_chunks = int(chunks_.size()),
+          .chunks = chunks_.data()};
 }
 
 void Batch::check_outputs(int vocab_size) const {

@@ -42,7 +42,10 @@ class Batch {
   void copy(Tensor pool, int64_t source, int64_t target);
 
   // Points the tables at their final places. Valid until the batch changes.
-  Step view();
+  Step view(bool with_chunks);
+
+  const std::vector<Chunk>& chunks() const { return chunks_; }
+  int64_t num_chunk_tables() const { return num_chunk_tables_; }
 
   const std::vector<Output>& outputs() const { return outputs_; }
   const std::vector<Copy>& copies() const { return copies_; }
@@ -57,6 +60,7 @@ class Batch {
     int64_t allowed_columns;
   };
 
+  void build_chunk_table();
   Output& add_output(int offset, int index, Tensor logprobs, Tensor ids, Source source);
 
   std::vector<Sequence> sequences_;
@@ -65,6 +69,8 @@ class Batch {
   std::vector<Output> outputs_;
   std::vector<Source> sources_;
   std::vector<Copy> copies_;
+  std::vector<Chunk> chunks_;
+  int64_t num_chunk_tables_ = 0;
 };
 
 }  // namespace sennit

@@ -57,6 +57,15 @@ void Contract::require_pages(const Tensor& pages, const PageLayout& layout, int 
     paged_tracks_.push_back(need);
 }
 
+void Contract::require_states(const Tensor& states, int64_t floats, int track) {
+  require_body();
+  require(states.dtype == DType::kFloat32 && states.columns == floats && track >= 0,
+          "states must be rows of ", floats, " floats on a track");
+  const StateTrack need{track, states.rows};
+  if (std::find(state_tracks_.begin(), state_tracks_.end(), need) == state_tracks_.end())
+    state_tracks_.push_back(need);
+}
+
 void Contract::add(const Pack& op) {
   require(op.source && is_float(op.source.dtype) && op.source.columns == op.matrix.inputs,
           "the rows to pack must be floats, as wide as the matrix's inputs");
@@ -86,7 +95,11 @@ void Contract::add(const Linear& op) {
           "the rows of x have no room for the padded depth");
   require_rows("out", op.out, int64_t{matrix.groups - 1} * op.out_step + matrix.outputs);
   require_optional_floats("bias", op.bias, matrix.gated ? 2 : 1, matrix.outputs);
-  require(!op.offsets, "offsets must come from a routing op");
+  if (!op.offsets) return;
+  require(op.offsets.data == route_.offsets.data && matrix.groups == route_.logits.columns,
+          "offsets must come from the latest routing op");
+  require(least(op.x.rows, op.out.rows) >= max_rows_ * route_.places.columns,
+          "x and out need a row for each choice of an expert");
 }
 
 void Contract::add(const Norm& op) {
@@ -137,6 +150,76 @@ void Contract::add(const Attention& op) {
   require_optional_floats("partials", op.partials, 1, op.partials.columns);
 }
 
+void Contract::add(const Convolve& op) {
+  const int64_t channels = op.x.columns;
+  require(op.taps.rows >= 1 && op.taps.rows <= kMaxTaps, "the convolution has ", op.taps.rows,
+          " taps; expected 1 to ", kMaxTaps);
+  require_states(op.states, (op.taps.rows - 1) * channels, op.track);
+  require_float32_rows("x", op.x, channels);
+  require_float32_rows("out", op.out, channels);
+  require_shape("taps", op.taps, DType::kFloat32, 1, channels);
+  require_optional_floats("bias", op.bias, 1, channels);
+}
+
+void Contract::add(const DeltaRule& op) {
+  const int64_t heads = op.value_heads;
+  require(op.key_heads > 0 && heads > 0 && heads % op.key_heads == 0, "there are ", heads,
+          " value heads; expected a multiple of the ", op.key_heads, " key heads");
+  const int64_t key_dim = op.keys.columns / op.key_heads, value_dim = op.values.columns / heads;
+  require(key_dim <= kMaxHeadDim, "the keys have ", key_dim, " channels; the limit is ", kMaxHeadDim);
+  require_states(op.states, heads * key_dim * value_dim, op.track);
+  require_rows("queries", op.queries, op.key_heads * key_dim);
+  require_rows("keys", op.keys, op.key_heads * key_dim);
+  require_rows("values", op.values, heads * value_dim);
+  require_rows("out", op.out, heads * value_dim);
+  require_rows("gates", op.gates, op.gates.columns == heads ? heads : heads * key_dim);
+  require_rows("betas", op.betas, heads);
+  require_optional_floats("a_log", op.a_log, 1, heads);
+  require_optional_floats("dt_bias", op.dt_bias, 1, op.gates.columns);
+}
+
+void Contract::add(const MambaScan& op) {
+  const int64_t heads = op.dt.columns;
+  require(op.groups > 0 && heads > 0 && heads % op.groups == 0, "there are ", heads,
+          " heads; expected a multiple of the ", op.groups, " groups");
+  const int64_t state_dim = op.b.columns / op.groups, channels = op.x.columns / heads * heads;
+  require(state_dim <= kMaxHeadDim, "the state has ", state_dim, " channels; the limit is ", kMaxHeadDim);
+  require_states(op.states, state_dim * channels, op.track);
+  require_float32_rows("x", op.x, channels);
+  require_float32_rows("out", op.out, channels);
+  require_float32_rows("b", op.b, op.groups * state_dim);
+  require_float32_rows("c", op.c, op.groups * state_dim);
+  require_float32_rows("dt", op.dt, heads);
+  for (const Tensor& values : {op.a_log, op.dt_bias, op.skip})
+    require_shape("a parameter of the heads", values, DType::kFloat32, 1, heads);
+}
+
+void Contract::add(const Route& op) {
+  const int64_t experts = op.logits.columns, top_k = op.places.columns;
+  require(experts <= kMaxExperts, "there are ", experts, " experts; the limit is ", kMaxExperts);
+  require(op.top_groups > 0 && op.top_groups <= op.groups && experts % op.groups == 0 && top_k > 0 &&
+              top_k <= experts / op.groups * op.top_groups,
+          "a token can't choose ", top_k, " of ", experts, " experts in ", op.top_groups, " of ", op.groups,
+          " groups");
+  require_float32_rows("logits", op.logits, experts);
+  require_float32_rows("x", op.x, op.x.columns);
+  require_rows("sorted", op.sorted, op.x.columns);
+  require(op.sorted.rows >= max_rows_ * top_k, "sorted needs a row for each choice of an expert");
+  require_shape("offsets", op.offsets, DType::kInt32, 1, experts + 1);
+  require_shape("places", op.places, DType::kInt32, max_rows_, top_k);
+  require_float32_rows("weights", op.weights, top_k);
+  require_optional_floats("bias", op.bias, 1, experts);
+  route_ = op;
+}
+
+void Contract::add(const Combine& op) {
+  require(op.places && op.places.data == route_.places.data, "places must come from the latest routing op");
+  require_shape("places", op.places, DType::kInt32, max_rows_, route_.places.columns);
+  require_float32_rows("out", op.out, op.out.columns);
+  require_shape("sorted", op.sorted, DType::kFloat32, max_rows_ * op.places.columns, op.out.columns);
+  require_optional_floats("weights", op.weights, max_rows_, op.places.columns);
+}
+
 void Contract::add(const GatherOutputs& op) {
   require(in_head_, "outputs exist only in the head");
   require_rows("out", op.out, op.out.columns);
@@ -156,31 +239,6 @@ void Contract::add(const Sample& op) {
 void Contract::add(const Probe& op) {
   require(op.rounds >= 0 && op.memory.dtype == DType::kBytes, "a probe takes bytes and a count");
   require_shape("operations", op.operations, DType::kInt32, 1, 1);
-}
-
-void Contract::check(const Step& step) const {
-  require(step.num_rows <= max_tokens_, "the step has ", step.num_rows, " tokens; the plan takes ",
-          max_tokens_);
-  for (int row = 0; row < step.num_rows; ++row) {
-    require(step.tokens[row] >= 0 && step.tokens[row] < num_embeddings_, "token id ", step.tokens[row],
-            " is outside the vocabulary");
-    require(step.positions[row] < num_positions_, "position ", step.positions[row], " has no embedding");
-  }
-  for (int index = 0; index < step.num_sequences; ++index) {
-    const Sequence& sequence = step.sequences[index];
-    const int end = sequence.start + sequence.num_rows;
-    for (const PagedTrack& need : paged_tracks_) {
-      require(need.track < sequence.num_tables, "sequence ", index, " has no page table");
-      const Table& table = sequence.tables[need.track];
-      require(int64_t{table.size} * kPageTokens >= end, "sequence ", index, " has ", end, " tokens but only ",
-              table.size, " pages");
-      const int first_page = Window{need.sliding, need.chunk}.first_key(sequence.start) / kPageTokens;
-      for (int page = first_page; page < ceil_div(end, kPageTokens); ++page) {
-        require(table.entries[page] >= 0 && table.entries[page] < need.num_pages, "sequence ", index,
-                " names page ", table.entries[page], "; the cache has ", need.num_pages);
-      }
-    }
-  }
 }
 
 }  // namespace sennit

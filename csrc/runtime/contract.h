@@ -22,6 +22,7 @@ class Contract {
 #undef SENNIT_DECLARE
 
   void check(const Step& step) const;
+  bool needs_chunks() const { return !state_tracks_.empty(); }
   int num_logits() const { return num_logits_; }
 
  private:
@@ -33,11 +34,20 @@ class Contract {
     bool operator==(const PagedTrack&) const = default;
   };
 
+  struct StateTrack {
+    int track;
+    int64_t num_slots;
+    bool operator==(const StateTrack&) const = default;
+  };
+
   // Any float type, or float32 alone, with a row for each row of a step.
   void require_rows(const char* name, const Tensor& tensor, int64_t columns) const;
   void require_float32_rows(const char* name, const Tensor& tensor, int64_t columns) const;
   void require_pages(const Tensor& pages, const PageLayout& layout, int track, Window window);
+  void require_states(const Tensor& states, int64_t floats, int track);
   void require_body() const;
+  void check_pages(const Sequence& sequence, int index) const;
+  void check_states(const Sequence& sequence, int index) const;
 
   const Kernels& kernels_;
   int max_tokens_;
@@ -47,6 +57,8 @@ class Contract {
   int num_positions_ = std::numeric_limits<int>::max();
   int num_logits_ = 0;
   std::vector<PagedTrack> paged_tracks_;
+  std::vector<StateTrack> state_tracks_;
+  Route route_{};  // the latest, whose tables the ops after it can trust
 };
 
 }  // namespace sennit

@@ -45,7 +45,7 @@ void Plan::begin_head(int max_outputs) {
 
 double Plan::run(ThreadPool& pool, Batch& batch, int stop) {
   const double started = now();
-  const Step step = batch.view();
+  const Step step = batch.view(contract_.needs_chunks());
   const int num_outputs = batch.outputs().size();
   if (stop < 0) stop = size();
   require(num_outputs == 0 || (stop >= size() && contract_.num_logits()),

@@ -20,6 +20,8 @@ class DType(enum.Enum):
 
     float16 = 2
 
+    int32 = 3
+
 class Activation(enum.Enum):
     none = 0
 
@@ -95,6 +97,11 @@ class Batch:
     def copy(
         self, pool: Annotated[NDArray, dict(device="cpu", writable=False)], source: int, target: int
     ) -> None: ...
+    @property
+    def num_chunk_tables(self) -> int: ...
+    def chunk_table(self) -> list[list[int]]:
+        """The (sequence, chunk) rows that the latest run took its work from."""
+
     def output_tokens(self) -> list[int | None]:
         """The token of each output, or None where the logits gave none."""
 
@@ -221,6 +228,76 @@ class Plan:
         slopes: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
         sinks: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
         partials: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+    ) -> None: ...
+    def convolve(
+        self,
+        x: Annotated[NDArray, dict(device="cpu", writable=False)],
+        out: Annotated[NDArray, dict(device="cpu", writable=False)],
+        taps: Annotated[NDArray, dict(device="cpu", writable=False)],
+        bias: Annotated[NDArray, dict(device="cpu", writable=False)] | None,
+        activation: Activation,
+        states: Annotated[NDArray, dict(device="cpu", writable=False)],
+        track: int,
+    ) -> None: ...
+    def delta_rule(
+        self,
+        queries: Annotated[NDArray, dict(device="cpu", writable=False)],
+        keys: Annotated[NDArray, dict(device="cpu", writable=False)],
+        values: Annotated[NDArray, dict(device="cpu", writable=False)],
+        gates: Annotated[NDArray, dict(device="cpu", writable=False)],
+        betas: Annotated[NDArray, dict(device="cpu", writable=False)],
+        out: Annotated[NDArray, dict(device="cpu", writable=False)],
+        states: Annotated[NDArray, dict(device="cpu", writable=False)],
+        track: int,
+        key_heads: int,
+        value_heads: int,
+        scale: float,
+        normalize: bool = False,
+        a_log: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        dt_bias: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        lower_bound: float = 0.0,
+        beta_range: float = 0.0,
+        packed: bool = True,
+    ) -> None: ...
+    def mamba_scan(
+        self,
+        x: Annotated[NDArray, dict(device="cpu", writable=False)],
+        b: Annotated[NDArray, dict(device="cpu", writable=False)],
+        c: Annotated[NDArray, dict(device="cpu", writable=False)],
+        dt: Annotated[NDArray, dict(device="cpu", writable=False)],
+        out: Annotated[NDArray, dict(device="cpu", writable=False)],
+        states: Annotated[NDArray, dict(device="cpu", writable=False)],
+        track: int,
+        groups: int,
+        a_log: Annotated[NDArray, dict(device="cpu", writable=False)],
+        dt_bias: Annotated[NDArray, dict(device="cpu", writable=False)],
+        skip: Annotated[NDArray, dict(device="cpu", writable=False)],
+        min_step: float,
+        max_step: float,
+    ) -> None: ...
+    def route(
+        self,
+        logits: Annotated[NDArray, dict(device="cpu", writable=False)],
+        x: Annotated[NDArray, dict(device="cpu", writable=False)],
+        sorted: Annotated[NDArray, dict(device="cpu", writable=False)],
+        offsets: Annotated[NDArray, dict(device="cpu", writable=False)],
+        places: Annotated[NDArray, dict(device="cpu", writable=False)],
+        weights: Annotated[NDArray, dict(device="cpu", writable=False)],
+        sigmoid: bool = False,
+        renormalize: bool = False,
+        scale: float = 1.0,
+        bias: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        groups: int = 1,
+        top_groups: int = 1,
+        weigh_inputs: bool = False,
+    ) -> None: ...
+    def combine(
+        self,
+        sorted: Annotated[NDArray, dict(device="cpu", writable=False)],
+        places: Annotated[NDArray, dict(device="cpu", writable=False)],
+        weights: Annotated[NDArray, dict(device="cpu", writable=False)] | None,
+        out: Annotated[NDArray, dict(device="cpu", writable=False)],
+        scale: float = 1.0,
     ) -> None: ...
     def gather_outputs(
         self,

@@ -71,3 +71,51 @@ class Pages(Holding):
 
     def units(self) -> list[int]:
         return [unit for unit in (*self.table, self._borrowed) if unit is not None and unit != NO_UNIT]
+
+
+class StateSlot(Holding):
+    """A step reads the state from one slot and stores it in others, so neither resuming nor a snapshot copies.
+
+    The table is the slot to start from, then an (offset into the step, slot) pair for each store.
+    """
+
+    needs_snapshot = True
+
+    def __init__(self, pool: Pool) -> None:
+        super().__init__(pool)
+        self._position = 0
+        self._snapshot: int | None = None  # the state, until the first step has run
+        self._own: int | None = None
+
+    def resume(self, position: int, units: list[int]) -> None:
+        self._position, self._snapshot = position, self.pool.retain(units[0])
+
+    def reserve(self, start: int, end: int, horizon: int, allocate: Allocate) -> bool:
+        if self._own is None:
+            self._own = allocate(self.pool)
+        if self._own is None:
+            if self._snapshot is None or self.pool.is_shared(self._snapshot):
+                return False
+            self._own, self._snapshot = self._snapshot, None  # evicted from the tree, so it is ours alone
+        self.table = [self._current() if start else NO_UNIT, end - start, self._own]
+        return True
+
+    def advance(self, position: int) -> None:
+        self._position = position
+        if self._snapshot is not None:
+            self.pool.release(self._snapshot)
+            self._snapshot = None
+
+    def capture(self, position: int, allocate: Allocate) -> list[int] | None:
+        if position == self._position:  # the lease is closing, so the slot is never written again
+            return [self.pool.retain(self._current())]
+        if (slot := allocate(self.pool)) is None:
+            return None
+        self.table[-2:-2] = [position - self._position, slot]
+        return [slot]
+
+    def units(self) -> list[int]:
+        return [unit for unit in (self._snapshot, self._own) if unit is not None]
+
+    def _current(self) -> int:
+        return self.units()[0]

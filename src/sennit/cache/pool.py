@@ -89,6 +89,9 @@ class Pool:
         self._references[unit] += 1
         return unit
 
+    def is_shared(self, unit: int) -> bool:
+        return self._references[unit] > 1
+
     def release(self, unit: int) -> None:
         self._references[unit] -= 1
         if self._references[unit]:

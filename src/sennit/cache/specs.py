@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 from sennit._native import PAGE_TOKENS
-from sennit.cache.holdings import Holding, Pages
+from sennit.cache.holdings import Holding, Pages, StateSlot
 from sennit.cache.pool import Pool
 
 
@@ -43,6 +43,20 @@ class PagedSpec(CacheSpec):
 
     def holding(self, pool: Pool) -> Holding:
         return Pages(pool)
+
+
+@dataclass(frozen=True)
+class StateSpec(CacheSpec):
+    """One recurrent state, however long the sequence."""
+
+    def units_for(self, num_tokens: int, step_tokens: int) -> int:
+        return 1
+
+    def holding(self, pool: Pool) -> Holding:
+        return StateSlot(pool)
+
+    def unit_bytes(self, num_layers: int) -> int:
+        return self.layer_bytes * num_layers
 
 
 @dataclass

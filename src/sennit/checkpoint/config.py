@@ -48,6 +48,12 @@ class Config:
     def number(self, *keys: str, default: Any = _REQUIRED) -> Any:
         return self._get(keys, default, "a number", _is_number, float)
 
+    def positive(self, *keys: str, default: float = _REQUIRED) -> float:
+        def accepts(value: Any) -> bool:
+            return _is_number(value) and 0 < value < math.inf
+
+        return float(self._get(keys, default, "a positive number", accepts, float))
+
     @overload
     def flag(self, *keys: str) -> bool: ...
     @overload

@@ -1,5 +1,6 @@
 """Tensors that are read a slice at a time."""
 
+import itertools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -45,6 +46,33 @@ class TensorSource:
             return block.reshape(-1)[first % width :][:count]
 
         return cls(array.shape, dtype, fetch)
+
+    @classmethod
+    def join(cls, parts: Sequence["TensorSource"]) -> "TensorSource":
+        """Pieces of one tensor, one after another along the first axis."""
+        ends = list(itertools.accumulate(math.prod(part.shape) for part in parts))
+
+        def fetch(first: int, count: int) -> NDArray[Any]:
+            pieces = []
+            for part, start, end in zip(parts, [0, *ends], ends, strict=False):
+                if (low := max(first, start)) < (high := min(first + count, end)):
+                    pieces.append(part._fetch(part._offset + low - start, high - low))
+            return np.concatenate(pieces)
+
+        shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+        return parts[0] if len(parts) == 1 else cls(shape, parts[0].dtype, fetch)
+
+    def transposed(self) -> "TensorSource":
+        """A matrix with its axes swapped. Reading any part of it reads all of the stored one."""
+        held: list[NDArray[Any]] = []  # from the first slice that is read until the last
+
+        def fetch(first: int, count: int) -> NDArray[Any]:
+            if not held:
+                held.append(self.read().view(f"u{self.dtype.itemsize}").T.reshape(-1).view(self.dtype))
+            whole = held.pop() if first + count == held[0].size else held[0]
+            return whole[first : first + count]
+
+        return TensorSource(self.shape[::-1], self.dtype, fetch)
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         """Rows `start` to `stop`, C-contiguous. They may share memory with a wrapped array."""

@@ -26,6 +26,7 @@ class Stats:
     num_computed_tokens: int  # that went through the model, for any reason
     num_generated_tokens: int
     num_preemptions: int
+    num_chunk_tables: int  # one a step for a model with recurrent layers, and none for others
     step_seconds: float
     native_seconds: float  # the part of step_seconds inside the plan's replay
     weight_bytes: int
@@ -122,6 +123,7 @@ class EngineCore:
             num_computed_tokens=self._num_computed_tokens,
             num_generated_tokens=self._num_generated_tokens,
             num_preemptions=scheduler.num_preemptions,
+            num_chunk_tables=self.model.runner.num_chunk_tables,
             step_seconds=self._step_seconds,
             native_seconds=self.model.runner.native_seconds,
             weight_bytes=self.model.weights.num_bytes,

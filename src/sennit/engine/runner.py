@@ -45,6 +45,10 @@ class Runner:
             results.append(None if failed or (samples and token is None) else (token, logprobs))
         return results
 
+    @property
+    def num_chunk_tables(self) -> int:
+        return self._batch.num_chunk_tables
+
     @contextmanager
     def profile(self) -> Iterator[dict[str, float]]:
         totals: dict[str, float] = {}

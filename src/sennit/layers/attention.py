@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from sennit._native import PageLayout, Window
+from sennit._native import Activation, PageLayout, Window
 from sennit.cache.specs import PagedSpec
 from sennit.checkpoint import Config
 from sennit.errors import CheckpointError
 from sennit.layers.linear import Linear, Residual
+from sennit.layers.norm import Norm
 from sennit.layers.rotary import Rotary
 from sennit.plan.formats import Array
 from sennit.plan.recorder import Recorder
@@ -48,6 +50,7 @@ class KvCache:
         weights = scope.weights
         self._layout = PageLayout(weights.kernels, weights.precision.kv, heads, key_dim, value_dim, latent)
         self._dims = key_dim, value_dim
+        self.input_dtype = weights.kernels.input_dtype(weights.precision.kv)
         spec = PagedSpec("latent" if latent else "attention", self._layout.nbytes, (heads, key_dim))
         self._layer = scope.cache.declare(spec)
 
@@ -64,19 +67,42 @@ class KvCache:
 
 
 class Attention:
-    def __init__(self, scope: Scope, heads: Heads, rotary: Rotary | None, *, bias: bool = False) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        heads: Heads,
+        rotary: Rotary | None,
+        *,
+        bias: bool = False,
+        scale: float | None = None,
+        head_norm: Callable[[Scope, int], Norm] | None = None,
+        gated: bool = False,
+    ) -> None:
+        """`head_norm` makes the norms of queries and keys. `gated` multiplies the result by a learned sigmoid."""
         query_width, kv_width = heads.queries * heads.dim, heads.kv * heads.dim
         parts = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
-        self.entry = Linear.fused(scope, heads.hidden, parts, bias=bias)
+        self.entry = Linear.fused(
+            scope, heads.hidden, parts | ({"q_proj.gate": query_width} if gated else {}), bias=bias
+        )
         self._output = Linear.fused(scope, query_width, {"o_proj": heads.hidden}, bias=bias)
+        self._norms = (
+            [head_norm(scope / name, heads.dim) for name in ("q_norm", "k_norm")] if head_norm else []
+        )
         self._cache = KvCache(scope, heads.kv, heads.dim, heads.dim)
         self._rotary = rotary
-        self._scale = heads.dim**-0.5
+        self._scale = heads.dim**-0.5 if scale is None else scale
 
     def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:
         projected = self.entry(plan, x)
-        queries, keys, values = self.entry.split(projected)
+        queries, keys, values, *gate = self.entry.split(projected)
+        for norm, heads in zip(self._norms, (queries, keys), strict=False):
+            norm(plan, heads, heads)
         if self._rotary is not None:
             self._rotary(plan, projected[:, : queries.shape[1] + keys.shape[1]])
-        mixed = self._cache.attend(plan, queries, keys, values, self._output.input_buffer(plan), self._scale)
-        self._output.add_to(plan, mixed, residual)
+        out = self._output.input_buffer(plan)
+        mixed = self._cache.attend(
+            plan, queries, keys, values, plan.buffer(out.shape[1]) if gate else out, self._scale
+        )
+        if gate:
+            plan.op("gate").map(gate[0], out, Activation.sigmoid, factor=mixed)
+        self._output.add_to(plan, out, residual)

@@ -40,5 +40,8 @@ class Mlp:
         up = Linear.gated(scope, hidden, width, activation, bias=bias)
         return cls(up, Linear.fused(scope, width, {"down_proj": hidden}, bias=bias))
 
+    def expand(self, plan: Recorder, x: Array) -> Array:
+        return self.entry(plan, x, self.down.input_buffer(plan))
+
     def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:
-        self.down.add_to(plan, self.entry(plan, x, self.down.input_buffer(plan)), residual)
+        self.down.add_to(plan, self.expand(plan, x), residual)

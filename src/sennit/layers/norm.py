@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from sennit._native import Activation
 from sennit.plan.formats import Array
 from sennit.plan.recorder import Recorder
 from sennit.plan.scope import Scope
@@ -24,4 +25,29 @@ class Norm:
 
     def __call__(self, plan: Recorder, x: Array, out: Array) -> Array:
         plan.op("norm").norm(x, out, self.weight, self.bias, self.width, self.epsilon, self.center)
+        return out
+
+    def gated(
+        self,
+        plan: Recorder,
+        x: Array,
+        out: Array,
+        gate: Array,
+        activation: Activation,
+        *,
+        gate_first: bool = False,
+    ) -> Array:
+        """The norm times activation(gate), or with `gate_first` the norm of that product."""
+        plan.op("gated norm").norm(
+            x,
+            out,
+            self.weight,
+            self.bias,
+            self.width,
+            self.epsilon,
+            self.center,
+            gate,
+            activation,
+            gate_first,
+        )
         return out

@@ -26,28 +26,21 @@ def rope_parameters(config: Config, default_theta: float = 10_000.0) -> Config:
     return Config(values)
 
 
-def _positive(rope: Config, key: str) -> float:
-    value = rope.number(key)
-    if not 0 < value < math.inf:
-        raise CheckpointError(f"the rotary setting {key} is {value}; expected a positive number")
-    return value
-
-
 def _original_length(rope: Config) -> int:
     return rope.integer("original_max_position_embeddings", "max_position_embeddings")
 
 
 def _stretch(rope: Config) -> float:
     if "factor" in rope:
-        return _positive(rope, "factor")
+        return rope.positive("factor")
     return rope.integer("max_position_embeddings") / _original_length(rope)
 
 
 def _llama3(rope: Config, frequencies: Array) -> tuple[Array, float]:
-    low, high = _positive(rope, "low_freq_factor"), _positive(rope, "high_freq_factor")
+    low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     turns = _original_length(rope) * frequencies.astype(np.float64) / (2 * math.pi)
     kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else turns >= low
-    return frequencies * (kept + (1 - kept) / _positive(rope, "factor")), 1.0
+    return frequencies * (kept + (1 - kept) / rope.positive("factor")), 1.0
 
 
 def _yarn(rope: Config, frequencies: Array) -> tuple[Array, float]:
@@ -75,7 +68,7 @@ _SCALINGS: dict[str, Callable[[Config, Array], tuple[Array, float]]] = {
     "default": lambda _, frequencies: (frequencies, 1.0),
     # Dynamic scaling starts beyond max_position_embeddings, which max_model_len never exceeds.
     "dynamic": lambda _, frequencies: (frequencies, 1.0),
-    "linear": lambda rope, frequencies: (frequencies / _positive(rope, "factor"), 1.0),
+    "linear": lambda rope, frequencies: (frequencies / rope.positive("factor"), 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
 }
@@ -97,7 +90,7 @@ class Rotary:
             raise CheckpointError(
                 f"the rotary type (rope_type) is {kind!r}; Sennit supports {', '.join(_SCALINGS)}"
             )
-        fraction = _positive(rope, "partial_rotary_factor") if "partial_rotary_factor" in rope else 1
+        fraction = rope.positive("partial_rotary_factor", default=1)
         width = int(head_dim * fraction)
         if width % 2 or not 0 < width <= head_dim:
             raise CheckpointError(
@@ -105,7 +98,7 @@ class Rotary:
             )
         # Rounded as in training, where each of these steps is in fp32.
         exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-        periods = (_positive(rope, "rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
+        periods = (rope.positive("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
         frequencies, scale = _SCALINGS[kind](rope, 1 / periods)
         reach = int(_original_length(rope) * _stretch(rope)) if kind == "yarn" else 0
         return cls(frequencies.astype(np.float32), scale, head_dim, reach, interleaved)

@@ -7,9 +7,16 @@ from sennit.errors import CheckpointError
 from sennit.models.decoder import Decoder
 
 _FAMILIES = {
+    "granite": "granite.Granite",
+    "granitemoehybrid": "granite.GraniteHybrid",
+    "kimi_linear": "kimi_linear.KimiLinear",
     "llama": "llama.Llama",
+    "qwen3_5": "qwen3_5.Qwen35",
+    "qwen3_5_moe": "qwen3_5.Qwen35Moe",
+    "qwen3_5_moe_text": "qwen3_5.Qwen35Moe",
+    "qwen3_5_text": "qwen3_5.Qwen35",
+    "qwen3_next": "qwen3_5.Qwen3Next",
 }
-_MAX_LAYERS = 4096
 _GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "Model")
 
 
@@ -26,7 +33,4 @@ def open_model(config: Config, max_model_len: int | None = None) -> Decoder:
             )
     module, _, name = _FAMILIES[config.model_type].partition(".")
     family: type[Decoder] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    model = family(config.text_config().with_defaults(**family.defaults), max_model_len)
-    if model.num_layers > _MAX_LAYERS:
-        raise CheckpointError(f"num_hidden_layers is {model.num_layers}; the limit is {_MAX_LAYERS}")
-    return model
+    return family(config.text_config().with_defaults(**family.defaults), max_model_len)

@@ -1,20 +1,29 @@
 """What all families share: embedding, blocks, final norm and head."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from sennit.checkpoint import Config, TensorSource, to_float32
 from sennit.errors import CheckpointError
-from sennit.layers.block import Branch
+from sennit.layers.block import Branch, Layer
 from sennit.layers.linear import Embedding, Linear
+from sennit.layers.mlp import Mlp, read_activation
 from sennit.layers.norm import Norm
+from sennit.models.names import Named, unstack_experts
 from sennit.plan.recorder import Recorder
 from sennit.plan.scope import Scope
 
-Named = Iterator[tuple[str, TensorSource]]
+_MAX_LAYERS = 4096
+# Where a multimodal wrapper or a bare model keeps the language model's tensors.
+_WRAPPERS = re.compile(r"^(model\.)?(language_model\.)?(model\.)?")
+# Parts that text generation doesn't use.
+_UNUSED = re.compile(
+    r"^(model\.)?(mtp|visual|vision_tower|vision_model|multi_modal_projector)\.|rotary_emb\.inv_freq$"
+)
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _COMPARED_ROWS = 1024
@@ -37,6 +46,7 @@ class Decoder(ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}
     embedding_scale = 1.0
     logit_scale = 1.0
+    norm_plus_one = False
 
     def __init__(self, config: Config, max_model_len: int | None) -> None:
         self.config = config
@@ -45,23 +55,51 @@ class Decoder(ABC):
         self.num_layers = config.integer("num_hidden_layers")
         self.max_positions = config.integer("max_position_embeddings", "model_max_length")
         self.is_tied = config.flag("tie_word_embeddings", default=False)
+        self.epsilon = config.number("rms_norm_eps", default=1e-6)
+        if self.num_layers > _MAX_LAYERS:
+            raise CheckpointError(f"num_hidden_layers is {self.num_layers}; the limit is {_MAX_LAYERS}")
 
     @abstractmethod
     def block(self, scope: Scope, index: int) -> Sequence[Branch]: ...
 
     def norm(self, scope: Scope, width: int | None = None) -> Norm:
-        return Norm.rms(scope, width or self.hidden_size, self.config.number("rms_norm_eps", default=1e-6))
+        return Norm.rms(scope, width or self.hidden_size, self.epsilon, plus_one=self.norm_plus_one)
+
+    def layer_flags(
+        self, key: str, yes: Collection[object], no: Collection[object], default: Callable[[int], bool]
+    ) -> list[bool]:
+        """Which of two kinds each layer is, from a list in the config or else by a rule."""
+        kinds = self.config.items(key, default=None)
+        if kinds is None:
+            return [default(index) for index in range(self.num_layers)]
+        if len(kinds) != self.num_layers or not all(kind in (*yes, *no) for kind in kinds):
+            raise CheckpointError(
+                f"{key} is {kinds!r:.80}; expected {self.num_layers} entries from {[*yes, *no]}"
+            )
+        return [kind in yes for kind in kinds]
+
+    def require_settings(self, settings: Mapping[str, object]) -> None:
+        """Refuse a config that gives one of these keys another value."""
+        for key, value in settings.items():
+            if key in self.config and self.config.raw[key] != value:
+                raise CheckpointError(
+                    f"{key} is {self.config.raw[key]!r:.60}; Sennit supports only {value!r}"
+                )
 
     def rename(self, name: str, source: TensorSource) -> Named:
-        """The declared tensors that one stored tensor holds: none, itself, or its parts."""
-        if not name.endswith("rotary_emb.inv_freq"):
-            yield name if name.startswith(("model.", "lm_head.")) else f"model.{name}", source
+        """The declared tensors that one stored tensor holds. Its name starts with `model.` or `lm_head.`."""
+        yield from unstack_experts(name, source)
 
     def canonical(self, stored: Mapping[str, TensorSource]) -> dict[str, TensorSource]:
         """Stored tensors under the names that the layers declare."""
         tensors: dict[str, TensorSource] = {}
         for stored_name, stored_source in stored.items():
-            for name, source in self.rename(stored_name, stored_source):
+            if _UNUSED.search(stored_name):
+                continue
+            bare = _WRAPPERS.sub("", stored_name)
+            for name, source in self.rename(
+                bare if bare.startswith("lm_head.") else f"model.{bare}", stored_source
+            ):
                 if tensors.setdefault(name, source) is not source:
                     raise CheckpointError(
                         f"the weights hold {name!r} twice, the second time as {stored_name!r}"
@@ -98,3 +136,31 @@ class Decoder(ABC):
         normed = self._final_norm(plan, rows, self._head.input_buffer(plan))
         logits = self._head(plan, normed, scale=self.logit_scale)
         plan.op("sample").sample(logits)
+
+
+class PreNormDecoder(Decoder):
+    """The usual block: a mixer and then a feed-forward layer, each after a norm."""
+
+    activation_key = "hidden_act"
+    residual_scale = 1.0
+
+    def __init__(self, config: Config, max_model_len: int | None) -> None:
+        super().__init__(config, max_model_len)
+        self.activation = read_activation(config, self.activation_key)
+
+    @abstractmethod
+    def mixer(self, scope: Scope, index: int) -> Layer: ...
+
+    def feed_forward(self, scope: Scope, index: int) -> Layer:
+        width, bias = self.config.integer("intermediate_size"), self.config.flag("mlp_bias", default=False)
+        return Mlp.gated(scope / "mlp", self.hidden_size, width, self.activation, bias=bias)
+
+    def block(self, scope: Scope, index: int) -> Sequence[Branch]:
+        return (
+            Branch(self.norm(scope / "input_layernorm"), self.mixer(scope, index), self.residual_scale),
+            Branch(
+                self.norm(scope / "post_attention_layernorm"),
+                self.feed_forward(scope, index),
+                self.residual_scale,
+            ),
+        )

@@ -21,6 +21,7 @@ CARRIERS: dict[DType, np.dtype[Any]] = {
     DType.float32: np.dtype(np.float32),
     DType.float16: np.dtype(np.float16),
     DType.bfloat16: np.dtype(np.uint16),
+    DType.int32: np.dtype(np.int32),
 }
 
 

@@ -1,0 +1,111 @@
+// Mixtures of experts: sorting rows by expert before the grouped matmuls, and adding the results after.
+#include "kernels/kernels.h"
+
+namespace sennit::SENNIT_ISA {
+namespace {
+
+// The best entry that isn't marked, which it then marks. Ties go to the first, and NaN never wins a tie.
+int take_best(const float* values, bool* taken, int count) {
+  int best = -1;
+  for (int i = 0; i < count; ++i) {
+    if (!taken[i] && (best < 0 || values[i] > values[best])) best = i;
+  }
+  taken[best] = true;
+  return best;
+}
+
+// Rules out the experts of all but the best groups. A group is as good as its two best experts together.
+void limit_groups(const Route& op, const float* ranks, bool* taken, Scratch scratch) {
+  const int size = op.logits.columns / op.groups;
+  float* sums = scratch.take<float>(op.groups);
+  bool* kept = scratch.take<bool>(op.groups);
+  for (int group = 0; group < op.groups; ++group) {
+    sums[group] = 0;
+    kept[group] = false;
+    for (int i = 0; i < least(2, size); ++i)
+      sums[group] += ranks[group * size + take_best(ranks + group * size, taken + group * size, size)];
+  }
+  for (int i = 0; i < op.top_groups; ++i) take_best(sums, kept, op.groups);
+  for (int expert = 0; expert < op.logits.columns; ++expert) taken[expert] = !kept[expert / size];
+}
+
+void choose(const Route& op, int row, Scratch scratch) {
+  const int experts = op.logits.columns, top_k = op.weights.columns;
+  const float* logits = op.logits.row<float>(row);
+  float *scores = scratch.take<float>(experts), *ranks = scratch.take<float>(experts);
+  bool* taken = scratch.take<bool>(experts);
+  std::memset(taken, 0, experts);
+
+  Vec largest = splat(-kInfinity), sum{};
+  for_vectors(
+      experts, SENNIT_VECTOR(i, count) {
+        largest = max(largest, first_lanes(load_floats(logits, i, count), count, -kInfinity));
+      });
+  const float shift = max_lanes(largest);
+  for_vectors(
+      experts, SENNIT_VECTOR(i, count) {
+        const Vec logit = load_floats(logits, i, count);
+        const Vec score = op.sigmoid ? sigmoid(logit) : exp(logit - shift);
+        sum += first_lanes(score, count, 0);
+        store(scores + i, score);
+        store(ranks + i, op.bias ? score + load_floats(op.bias.row<float>(0), i, count) : logit);
+      });
+  if (op.top_groups < op.groups) limit_groups(op, ranks, taken, scratch);
+
+  int32_t* chosen = op.places.row<int32_t>(row);
+  float total = 1e-20f;
+  for (int i = 0; i < top_k; ++i) total += scores[chosen[i] = take_best(ranks, taken, experts)];
+  if (!op.renormalize) total = op.sigmoid ? 1 : sum_lanes(sum);
+  for (int i = 0; i < top_k; ++i) op.weights.row<float>(row)[i] = scores[chosen[i]] / total * op.scale;
+}
+
+// A counting sort, which turns each choice of an expert into a row of that expert's run.
+void place(const Route& op, int num_rows) {
+  const int experts = op.logits.columns;
+  int32_t* const offsets = op.offsets.row<int32_t>(0);
+  const auto for_choices = [&](auto body) {
+    for (int row = 0; row < num_rows; ++row) {
+      for (int i = 0; i < op.places.columns; ++i) body(op.places.row<int32_t>(row)[i]);
+    }
+  };
+  std::memset(offsets, 0, (experts + 1) * sizeof(int32_t));
+  for_choices([&](int32_t expert) { ++offsets[expert]; });
+  for (int expert = 0; expert < experts; ++expert) offsets[expert + 1] += offsets[expert];
+  for_choices([&](int32_t& choice) { choice = --offsets[choice]; });
+}
+
+}  // namespace
+
+void run(const Route& op, const Step& step, Worker& worker) {
+  const int64_t top_k = op.places.columns;
+  worker.split(step.num_rows, [&](int64_t row) { choose(op, row, worker.scratch()); });
+  worker.split(1, [&](int64_t) { place(op, step.num_rows); });
+  worker.split(step.num_rows * top_k, [op, top_k](int64_t item) {
+    const int64_t row = item / top_k;
+    Byte* out = op.sorted.row(op.places.row<int32_t>(row)[item % top_k]);
+    const float weight = op.weigh_inputs ? op.weights.row<float>(row)[item % top_k] : 1;
+    for_vectors(
+        op.x.columns, SENNIT_VECTOR(column, count) {
+          store_as(out, op.sorted.dtype, column, load_floats(op.x.row<float>(row), column, count) * weight,
+                   count);
+        });
+  });
+}
+
+void run(const Combine& op, const Step& step, Worker& worker) {
+  worker.split(step.num_rows, [op](int64_t row) {
+    float* out = op.out.row<float>(row);
+    for_vectors(
+        op.out.columns, SENNIT_VECTOR(column, count) {
+          Vec sum{};
+          for (int i = 0; i < op.places.columns; ++i) {
+            const Vec result =
+                load_floats(op.sorted.row<float>(op.places.row<int32_t>(row)[i]), column, count);
+            sum = fma(result, splat(op.weights ? op.weights.row<float>(row)[i] : 1), sum);
+          }
+          store_floats(out, column, fma(sum, splat(op.scale), load_floats(out, column, count)), count);
+        });
+  });
+}
+
+}  // namespace sennit::SENNIT_ISA

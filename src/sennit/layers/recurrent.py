@@ -1,0 +1,213 @@
+"""Layers whose past is a state of fixed size: Gated DeltaNet, Kimi Delta Attention and Mamba2."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sennit._native import Activation
+from sennit.cache.specs import StateSpec
+from sennit.errors import CheckpointError
+from sennit.layers.linear import Linear, Residual
+from sennit.layers.norm import Norm
+from sennit.plan.formats import Array
+from sennit.plan.recorder import Recorder
+from sennit.plan.scope import Scope
+
+
+@dataclass(frozen=True)
+class StateShape:
+    """Each of `heads` keeps a [key_dim, value_dim] matrix. Several may share one of the `key_heads`."""
+
+    hidden: int
+    key_heads: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+    activation: Activation  # after it
+    epsilon: float
+
+    def __post_init__(self) -> None:
+        if self.heads % self.key_heads:
+            raise CheckpointError(
+                f"the recurrent layers have {self.heads} heads; expected a multiple of their {self.key_heads} key heads or groups"
+            )
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_width + self.value_width
+
+
+class _Recurrent:
+    """A convolution and then a scan. Their two states share a slot, the scan's first."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        shape: StateShape,
+        convolutions: Sequence[str] = ("conv1d",),
+        *,
+        conv_bias: bool = False,
+    ) -> None:
+        self._shape = shape
+        self._taps = scope.weights.new_floats(shape.taps, shape.channels)
+        for name, taps in zip(convolutions, np.split(self._taps, len(convolutions), axis=1), strict=True):
+            scope.floats(f"{name}.weight", taps.shape[1], 1, shape.taps, into=taps, convert=np.transpose)
+        self._conv_bias = scope.floats("conv1d.bias", shape.channels) if conv_bias else None
+        matrices = (shape.heads, shape.key_dim, shape.value_dim)
+        self._scan_floats = math.prod(matrices)
+        num_bytes = 4 * (self._scan_floats + (shape.taps - 1) * shape.channels)
+        self._layer = scope.cache.declare(StateSpec("recurrent", num_bytes, matrices))
+
+    def _convolve(self, plan: Recorder, x: Array) -> tuple[Array, Array]:
+        """Returns the result, and the states for the scan."""
+        states, out = plan.cache(self._layer).view(np.float32), plan.buffer(x.shape[1])
+        plan.op("convolution").convolve(
+            x,
+            out,
+            self._taps,
+            self._conv_bias,
+            self._shape.activation,
+            states[:, self._scan_floats :],
+            self._layer.track,
+        )
+        return out, states[:, : self._scan_floats]
+
+    def _delta_rule(
+        self, plan: Recorder, qkv: Array, gates: Array, betas: Array, a_log: Array, dt_bias: Array
+    ) -> Array:
+        shape = self._shape
+        mixed, states = self._convolve(plan, qkv)
+        queries, keys, values = np.split(mixed, [shape.key_width, 2 * shape.key_width], axis=1)
+        out = plan.buffer(shape.value_width)
+        plan.op("delta rule").delta_rule(
+            queries,
+            keys,
+            values,
+            gates,
+            betas,
+            out,
+            states,
+            self._layer.track,
+            shape.key_heads,
+            shape.heads,
+            scale=shape.key_dim**-0.5,
+            normalize=True,
+            a_log=a_log,
+            dt_bias=dt_bias,
+            beta_range=1,
+        )
+        plan.work.flops += 7 * self._scan_floats
+        return out
+
+
+class GatedDeltaNet(_Recurrent):
+    """The delta rule with one decay per head."""
+
+    def __init__(self, scope: Scope, shape: StateShape) -> None:
+        super().__init__(scope, shape)
+        widths = {"qkv": shape.channels, "z": shape.value_width, "b": shape.heads, "a": shape.heads}
+        self.entry = Linear.fused(
+            scope, shape.hidden, {f"in_proj_{part}": width for part, width in widths.items()}
+        )
+        self._a_log, self._dt_bias = scope.floats("A_log", shape.heads), scope.floats("dt_bias", shape.heads)
+        self._norm = Norm.rms(scope / "norm", shape.value_dim, shape.epsilon)
+        self._output = Linear.fused(scope, shape.value_width, {"out_proj": shape.hidden})
+
+    def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:
+        qkv, output_gate, betas, gates = self.entry.split(self.entry(plan, x))
+        mixed = self._delta_rule(plan, qkv, gates, betas, self._a_log, self._dt_bias)
+        normed = self._norm.gated(plan, mixed, self._output.input_buffer(plan), output_gate, Activation.silu)
+        self._output.add_to(plan, normed, residual)
+
+
+class KimiDeltaAttention(_Recurrent):
+    """The delta rule with a decay per key channel. Both of its gates are low-rank projections."""
+
+    CONVOLUTIONS = ("q_conv1d", "k_conv1d", "v_conv1d")
+
+    def __init__(self, scope: Scope, shape: StateShape) -> None:
+        super().__init__(scope, shape, self.CONVOLUTIONS)
+        width, rank = shape.value_width, shape.key_dim
+        parts = {"q_proj": width, "k_proj": width, "v_proj": width, "f_a_proj": rank, "g_a_proj": rank}
+        self.entry = Linear.fused(scope, shape.hidden, {**parts, "b_proj": shape.heads})
+        self._forget_gate = Linear.fused(scope, rank, {"f_b_proj": width})
+        self._output_gate = Linear.fused(scope, rank, {"g_b_proj": width})
+        self._a_log, self._dt_bias = (
+            scope.floats("A_log", 1, 1, shape.heads, 1),
+            scope.floats("dt_bias", width),
+        )
+        self._norm = Norm.rms(scope / "o_norm", shape.value_dim, shape.epsilon)
+        self._output = Linear.fused(scope, width, {"o_proj": shape.hidden})
+
+    def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:
+        projected = self.entry(plan, x)
+        *_, forget, keep, betas = self.entry.split(projected)
+        qkv, gates = projected[:, : self._shape.channels], self._forget_gate(plan, forget)
+        mixed = self._delta_rule(plan, qkv, gates, betas, self._a_log, self._dt_bias)
+        out = self._output.input_buffer(plan)
+        self._output.add_to(
+            plan,
+            self._norm.gated(plan, mixed, out, self._output_gate(plan, keep), Activation.sigmoid),
+            residual,
+        )
+
+
+class Mamba2(_Recurrent):
+    """B and C play the parts of keys and queries, and their groups are the shape's key heads."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        shape: StateShape,
+        step_limits: tuple[float, float],
+        *,
+        bias: bool,
+        conv_bias: bool,
+    ) -> None:
+        super().__init__(scope, shape, conv_bias=conv_bias)
+        width = shape.value_width
+        self.entry = Linear.fused(
+            scope, shape.hidden, {"in_proj": width + shape.channels + shape.heads}, bias=bias
+        )
+        self._per_head = [scope.floats(name, shape.heads) for name in ("A_log", "dt_bias", "D")]
+        self._step_limits = step_limits
+        self._norm = Norm(width // shape.key_heads, shape.epsilon, scope.floats("norm.weight", width))
+        self._output = Linear.fused(scope, width, {"out_proj": shape.hidden}, bias=bias)
+
+    def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:
+        shape, width = self._shape, self._shape.value_width
+        gate, xbc, dt = np.split(self.entry(plan, x), [width, width + shape.channels], axis=1)
+        mixed, states = self._convolve(plan, xbc)
+        values, b, c = np.split(mixed, [width, width + shape.key_width], axis=1)
+        a_log, dt_bias, skip = self._per_head
+        scanned = plan.buffer(width)
+        plan.op("mamba scan").mamba_scan(
+            values,
+            b,
+            c,
+            dt,
+            scanned,
+            states,
+            self._layer.track,
+            shape.key_heads,
+            a_log,
+            dt_bias,
+            skip,
+            *self._step_limits,
+        )
+        plan.work.flops += 5 * self._scan_floats
+        out = self._output.input_buffer(plan)
+        self._output.add_to(
+            plan, self._norm.gated(plan, scanned, out, gate, Activation.silu, gate_first=True), residual
+        )

@@ -1,0 +1,121 @@
+"""Granite: Llama with four multipliers. Granite 4 mixes in Mamba2 layers, and may have experts."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from sennit.checkpoint import Config, TensorSource
+from sennit.errors import CheckpointError
+from sennit.layers.attention import Attention
+from sennit.layers.block import Layer
+from sennit.layers.experts import Experts, Routing
+from sennit.layers.mlp import Mlp
+from sennit.layers.recurrent import Mamba2, StateShape
+from sennit.models.llama import Llama
+from sennit.models.names import Named, split_gated
+from sennit.plan.scope import Scope
+
+_RENAMED = {
+    "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
+    "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
+    "router.layer.weight": "gate.weight",
+    "router.weight": "gate.weight",
+    "shared_mlp.output_linear": "shared_mlp.down_proj",
+}
+
+
+class Granite(Llama):
+    is_rotated = True
+
+    def __init__(self, config: Config, max_model_len: int | None) -> None:
+        super().__init__(config, max_model_len)
+        self.embedding_scale = config.number("embedding_multiplier", default=1.0)
+        self.residual_scale = config.number("residual_multiplier", default=1.0)
+        self.logit_scale = 1 / config.positive("logits_scaling", default=1.0)
+
+    def mixer(self, scope: Scope, index: int) -> Layer:
+        bias = self.config.flag("attention_bias", default=False)
+        scale = self.config.number("attention_multiplier", default=1.0)
+        return Attention(
+            scope / "self_attn", self.heads, self.rotary if self.is_rotated else None, bias=bias, scale=scale
+        )
+
+
+class GraniteHybrid(Granite):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **Granite.defaults,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "mamba_n_heads": 128,
+        "mamba_n_groups": 1,
+        "mamba_d_state": 256,
+        "mamba_d_conv": 4,
+        "mamba_expand": 2,
+    }
+
+    def __init__(self, config: Config, max_model_len: int | None) -> None:
+        super().__init__(config, max_model_len)
+        positions = config.text("position_embedding_type", default="nope")
+        if positions not in ("nope", "rope"):
+            raise CheckpointError(f"position_embedding_type is {positions!r}; expected 'nope' or 'rope'")
+        self.is_rotated = positions == "rope"
+        key = "layers_block_type" if "layers_block_type" in config else "layer_types"
+        self.is_full = self.layer_flags(
+            key, ("full_attention", "attention"), ("linear_attention", "mamba"), lambda _: False
+        )
+
+    def mixer(self, scope: Scope, index: int) -> Layer:
+        if self.is_full[index]:
+            return super().mixer(scope, index)
+        config = self.config
+        width, heads = config.integer("mamba_expand") * self.hidden_size, config.integer("mamba_n_heads")
+        if width % heads or config.raw.get("mamba_d_head") not in (None, "auto", width // heads):
+            raise CheckpointError(
+                f"mamba_n_heads times mamba_d_head must be {width}, mamba_expand times hidden_size"
+            )
+        shape = StateShape(
+            hidden=self.hidden_size,
+            key_heads=config.integer("mamba_n_groups"),
+            heads=heads,
+            key_dim=config.integer("mamba_d_state"),
+            value_dim=width // heads,
+            taps=config.integer("mamba_d_conv"),
+            activation=self.activation,
+            epsilon=self.epsilon,
+        )
+        match config.items("time_step_limit", default=[0.0, math.inf]):
+            case [int() | float() as low, int() | float() as high] if low <= high:
+                bias, conv_bias = (
+                    config.flag("mamba_proj_bias", default=False),
+                    config.flag("mamba_conv_bias", default=True),
+                )
+                return Mamba2(scope / "mamba", shape, (low, high), bias=bias, conv_bias=conv_bias)
+            case limits:
+                raise CheckpointError(
+                    f"time_step_limit is {limits!r:.60}; expected a lower and an upper bound"
+                )
+
+    def feed_forward(self, scope: Scope, index: int) -> Layer:
+        config, hidden = self.config, self.hidden_size
+        shared = Mlp.gated(
+            scope / "shared_mlp", hidden, config.integer("shared_intermediate_size"), self.activation
+        )
+        if not (experts := config.integer("num_local_experts", minimum=0, default=0)):
+            return shared
+        routing = Routing(experts, config.integer("num_experts_per_tok"))
+        return Experts(
+            scope / "block_sparse_moe",
+            hidden,
+            config.integer("intermediate_size"),
+            self.activation,
+            routing,
+            shared,
+        )
+
+    def rename(self, name: str, source: TensorSource) -> Named:
+        for old, new in _RENAMED.items():
+            name = name.replace(old, new)
+        if name.endswith(".shared_mlp.input_linear.weight"):
+            yield from split_gated(name.removesuffix("input_linear.weight"), name, source)
+        else:
+            yield from super().rename(name, source)

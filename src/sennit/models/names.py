@@ -1,0 +1,54 @@
+"""Stored tensors that hold several declared ones. Each helper checks the shape before it cuts."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+from sennit.checkpoint import TensorSource
+from sennit.errors import CheckpointError
+
+Named = Iterator[tuple[str, TensorSource]]
+
+
+def split_rows(
+    name: str, source: TensorSource, widths: Mapping[str, int], repeats: int = 1
+) -> dict[str, TensorSource]:
+    """The parts of a tensor whose rows are runs of these widths, `repeats` times over."""
+    period = sum(widths.values())
+    if source.shape[:1] != (period * repeats,):
+        raise CheckpointError(
+            f"weight {name!r} has shape {list(source.shape)}; the config calls for {period * repeats} rows"
+        )
+    return {
+        part: TensorSource.join(
+            [source.narrow(row, row + width) for row in range(start, period * repeats, period)]
+        )
+        for (part, width), start in zip(
+            widths.items(), itertools.accumulate(widths.values(), initial=0), strict=False
+        )
+    }
+
+
+def split_gated(prefix: str, name: str, source: TensorSource) -> Named:
+    """The two halves of a tensor that holds the gate's rows and then the up projection's."""
+    half = source.shape[0] // 2 if source.shape else 0
+    yield from split_rows(
+        name, source, {f"{prefix}gate_proj.weight": half, f"{prefix}up_proj.weight": half}
+    ).items()
+
+
+def unstack_experts(name: str, source: TensorSource, *, transposed: bool = False) -> Named:
+    """A tensor per expert, where one holds them all. Any other tensor passes through."""
+    prefix, _, kind = name.removesuffix(".weight").rpartition(".")
+    if not prefix.endswith(".experts") or kind not in ("gate_up_proj", "down_proj"):
+        yield name, source
+        return
+    if len(source.shape) != 3:
+        raise CheckpointError(
+            f"weight {name!r} has shape {list(source.shape)}; expected a matrix for each expert"
+        )
+    for index in range(source.shape[0]):
+        expert = source.select(index).transposed() if transposed else source.select(index)
+        if kind == "down_proj":
+            yield f"{prefix}.{index}.down_proj.weight", expert
+        else:
+            yield from split_gated(f"{prefix}.{index}.", name, expert)
