@@ -1,6 +1,5 @@
 """Checks of single arguments, with errors that name them."""
 
-import math
 import numbers
 import reprlib
 from collections.abc import Iterable
@@ -25,7 +24,7 @@ def number(name: str, value: Any, low: float, high: float, *, above: bool = Fals
     """A finite number from `low`, or with `above` greater than it, up to `high`."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_number and low <= value <= high and abs(value) <= 3e38) or (above and value == low):
-        bound = "" if math.isinf(high) else f" and at most {high:g}"
+        bound = f" and at most {min(high, 3e38):g}"
         raise refuse(name, value, f"a finite number {'above' if above else 'of at least'} {low:g}{bound}")
     return float(value)
 

@@ -71,12 +71,12 @@ def test_any_schedule_gives_the_bits_of_solo_runs(family, isa, dtype, seed, open
     assert solo.stats().num_cached_tokens == solo.stats().num_preemptions == 0
 
     happened = Counter()
-    for threads in (1, rng.choice([2, 3, 5])):
+    for threads, room in ((1, 9), (rng.choice([2, 3, 5]), 3)):
         busy = open_llm(
             family,
             dtype=dtype,
             threads=threads,
-            cache_memory=3 * budget_for(solo, LONGEST),
+            cache_memory=room * budget_for(solo, LONGEST),
             max_num_seqs=rng.randint(3, 8),
             max_num_batched_tokens=engine.MAX_STEP_TOKENS,
         )

@@ -72,7 +72,11 @@ class Runner:
         batch.add_sequence(sequence.tokens[start:end], start, tables)
 
         scored: list[LogprobRow] = []
-        if request.params.prompt_logprobs is not None and (first := sequence.first_unscored) is not None:
+        if (
+            request.params.prompt_logprobs is not None
+            and (first := sequence.first_unscored) is not None
+            and first < end
+        ):
             targets = request.prompt.token_ids[first + 1 : end + 1]
             values, ids = self._logprob_arrays(len(targets), request.params.prompt_logprobs)
             batch.score(first - start, targets, values, ids)

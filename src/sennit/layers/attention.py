@@ -38,6 +38,8 @@ class Heads:
             raise CheckpointError(
                 f"num_attention_heads is {queries}; expected a multiple of num_key_value_heads, {kv}"
             )
+        if queries > hidden and "head_dim" not in config:
+            raise CheckpointError(f"num_attention_heads is {queries}; expected at most hidden_size, {hidden}")
         return cls(hidden, queries, kv, config.integer("head_dim", default=hidden // queries))
 
 

@@ -52,8 +52,8 @@ def _yarn(rope: Config, frequencies: Array) -> tuple[Array, float]:
     def magnitude(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(stretch, 1))
 
-    low = channel_with(rope.number("beta_fast", default=0) or 32)
-    high = channel_with(rope.number("beta_slow", default=0) or 1)
+    low = channel_with(rope.positive("beta_fast", default=32))
+    high = channel_with(rope.positive("beta_slow", default=1))
     if rope.flag("truncate", default=True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * half - 1)
@@ -96,9 +96,11 @@ class Rotary:
             raise CheckpointError(
                 f"rotary covers {width} of a head's {head_dim} channels; expected an even part"
             )
+        if not 1 < (theta := rope.number("rope_theta")) < 1e38:
+            raise CheckpointError(f"rope_theta is {theta:g}; expected a number between 1 and 1e38")
         # Rounded as in training, where each of these steps is in fp32.
         exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-        periods = (rope.positive("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
+        periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
         frequencies, scale = _SCALINGS[kind](rope, 1 / periods)
         reach = int(_original_length(rope) * _stretch(rope)) if kind == "yarn" else 0
         return cls(frequencies.astype(np.float32), scale, head_dim, reach, interleaved)

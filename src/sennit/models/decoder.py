@@ -55,7 +55,7 @@ class Decoder(ABC):
         self.num_layers = config.integer("num_hidden_layers")
         self.max_positions = config.integer("max_position_embeddings", "model_max_length")
         self.is_tied = config.flag("tie_word_embeddings", default=False)
-        self.epsilon = config.number("rms_norm_eps", default=1e-6)
+        self.epsilon = config.positive("rms_norm_eps", default=1e-6)
         if self.num_layers > _MAX_LAYERS:
             raise CheckpointError(f"num_hidden_layers is {self.num_layers}; the limit is {_MAX_LAYERS}")
 
