@@ -98,6 +98,7 @@ void bind_plan(nb::module_& module) {
       plan, "map", "x"_a, "out"_a, "activation"_a = no_activation, "input_scale"_a = 1.0, "scale"_a = 1.0,
       "factor"_a = none, "accumulate"_a = false);
   def_op<RotaryTable, A, A, float>(plan, "rotary_table", "frequencies"_a, "out"_a, "scale"_a = 1.0);
+  def_op<TemperatureTable, A, float, float>(plan, "temperature_table", "out"_a, "period"_a, "scale"_a);
   def_op<Rotate, A, A, int, bool>(plan, "rotate", "x"_a, "table"_a, "head_dim"_a, "interleaved"_a = false);
   def_op<WriteCache, A, Maybe, A, PageLayout, int>(plan, "write_cache", "keys"_a, "values"_a.none(),
                                                    "pages"_a, "layout"_a, "track"_a);

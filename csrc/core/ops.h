@@ -73,6 +73,13 @@ struct RotaryTable {
   float scale;
 };
 
+// out[row] = 1 + scale * log(1 + floor((position + 1) / period)), Llama 4's factor on queries.
+struct TemperatureTable {
+  Tensor out;
+  float period;
+  float scale;
+};
+
 // Rotates the first table.columns channels of each head in place.
 struct Rotate {
   Tensor x;
@@ -202,14 +209,15 @@ struct Probe {
 
 // clang-format off
 #define SENNIT_FOR_EACH_OP(X) \
-  X(Pack) X(Embed) X(Linear) X(Norm) X(Map) X(RotaryTable) X(Rotate) X(WriteCache) X(Attention) \
-  X(Convolve) X(DeltaRule) X(MambaScan) X(Route) X(Combine) X(GatherOutputs) X(Sample) X(Probe)
+  X(Pack) X(Embed) X(Linear) X(Norm) X(Map) X(RotaryTable) X(TemperatureTable) X(Rotate) X(WriteCache) \
+  X(Attention) X(Convolve) X(DeltaRule) X(MambaScan) X(Route) X(Combine) X(GatherOutputs) X(Sample) X(Probe)
 // clang-format on
 
 struct Kernels {
   const char* name;
   bool bf16_inputs;  // bf16 weights multiply bf16 activations, not fp32 ones
   int bf16_depth_multiple;
+  bool is_opt_in;  // it has not run on hardware, so only SENNIT_ISA chooses it
 #define SENNIT_MEMBER(Op) void (*run_##Op)(const Op&, const Step&, Worker&);
   SENNIT_FOR_EACH_OP(SENNIT_MEMBER)
 #undef SENNIT_MEMBER

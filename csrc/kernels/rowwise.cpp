@@ -72,6 +72,13 @@ void run(const RotaryTable& op, const Step& step, Worker& worker) {
   });
 }
 
+void run(const TemperatureTable& op, const Step& step, Worker& worker) {
+  worker.split(step.num_rows, [&](int64_t row) {
+    const double periods = __builtin_floorf(float(step.positions[row] + 1) / op.period);
+    *op.out.row<float>(row) = 1 + op.scale * float(__builtin_log1p(periods));
+  });
+}
+
 void run(const Rotate& op, const Step& step, Worker& worker) {
   const int64_t half = op.table.columns / 2;
   worker.split(step.num_rows, [&, op](int64_t row) {

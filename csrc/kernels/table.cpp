@@ -7,7 +7,7 @@
 
 namespace sennit::SENNIT_ISA {
 
-const Kernels kKernels = {SENNIT_NAME(SENNIT_ISA), kHasBf16Dot, kBf16DepthMultiple,
-                          SENNIT_FOR_EACH_OP(SENNIT_ENTRY)};
+const Kernels kKernels = {SENNIT_NAME(SENNIT_ISA), input_dtype(DType::kBFloat16) == DType::kBFloat16,
+                          kBf16DepthMultiple, kHasTiles, SENNIT_FOR_EACH_OP(SENNIT_ENTRY)};
 
 }  // namespace sennit::SENNIT_ISA

@@ -97,15 +97,25 @@ void multiply_rows(const Tile& tile) {
 
 template <DType kWeights, int... kIndex>
 SENNIT_INLINE void dispatch(int rows, int columns, const Tile& tile, std::integer_sequence<int, kIndex...>) {
-  static constexpr void (*kTiles[2][kTileRows])(const Tile&) = {
+  static constexpr void (*kTiles[2][kVectorRows])(const Tile&) = {
       {multiply_rows<kWeights, kIndex + 1, kHalfPanel>...}, {multiply_rows<kWeights, kIndex + 1, kPanel>...}};
-  kTiles[columns == kPanel][rows - 1](tile);
+  if constexpr (kHasTiles && kWeights == DType::kBFloat16) {
+    multiply_tiles(rows, columns, tile);
+  } else if constexpr (kHasTiles) {
+    for (Tile part = tile; rows > 0; rows -= kVectorRows) {
+      kTiles[columns == kPanel][least(rows, kVectorRows) - 1](part);
+      part.x += kVectorRows * part.x_stride;
+      part.out += kVectorRows * part.out_stride;
+    }
+  } else {
+    kTiles[columns == kPanel][rows - 1](tile);
+  }
 }
 
 }  // namespace
 
 void multiply(DType weights, int rows, int columns, const Tile& tile) {
-  constexpr auto kHeights = std::make_integer_sequence<int, kTileRows>{};
+  constexpr auto kHeights = std::make_integer_sequence<int, kVectorRows>{};
   switch (weights) {
     case DType::kBFloat16: return dispatch<DType::kBFloat16>(rows, columns, tile, kHeights);
     case DType::kFloat16: return dispatch<DType::kFloat16>(rows, columns, tile, kHeights);

@@ -8,8 +8,11 @@
 
 namespace sennit::SENNIT_ISA {
 
-inline constexpr int kTileRows = kAccumulators / 2;
-inline constexpr int kBf16DepthMultiple = 2;
+// AMX multiplies bf16 in tile registers, 32 rows and 32 depths at a time.
+inline constexpr bool kHasTiles = SENNIT_TILES;
+inline constexpr int kVectorRows = kAccumulators / 2;
+inline constexpr int kTileRows = kHasTiles ? 32 : kVectorRows;
+inline constexpr int kBf16DepthMultiple = kHasTiles ? 32 : 2;
 
 struct Tile {
   const Byte* x;  // in the input dtype, and readable up to the padded depth
@@ -33,9 +36,10 @@ struct Tile {
 
 // `columns` is kPanel or kHalfPanel, and rows is at most kTileRows.
 void multiply(DType weights, int rows, int columns, const Tile& tile);
+void multiply_tiles(int rows, int columns, const Tile& tile);  // only with kHasTiles
 
 SENNIT_INLINE constexpr DType input_dtype(DType weights) {
-  return weights == DType::kBFloat16 && kHasBf16Dot ? DType::kBFloat16 : DType::kFloat32;
+  return weights == DType::kBFloat16 && (kHasBf16Dot || kHasTiles) ? DType::kBFloat16 : DType::kFloat32;
 }
 
 // Cuts rows into the fewest tiles, of nearly equal height, and calls body(tile, num_tiles, first, height).

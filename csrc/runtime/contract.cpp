@@ -124,6 +124,11 @@ void Contract::add(const RotaryTable& op) {
   require_float32_rows("out", op.out, 2 * op.frequencies.columns);
 }
 
+void Contract::add(const TemperatureTable& op) {
+  require_body();
+  require_float32_rows("out", op.out, 1);
+}
+
 void Contract::add(const Rotate& op) {
   require(op.head_dim > 0 && op.x.columns % op.head_dim == 0 && op.table.columns <= op.head_dim,
           "x must hold whole heads, each at least as wide as the table");

@@ -5,6 +5,13 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
+#ifdef __linux__
+#include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
 
 #include "runtime/require.h"
 
@@ -16,39 +23,88 @@ SENNIT_DECLARE(portable)
 SENNIT_DECLARE(avx2)
 SENNIT_DECLARE(avx512)
 SENNIT_DECLARE(avx512_bf16)
+SENNIT_DECLARE(amx)
+SENNIT_DECLARE(amx_model)
+SENNIT_DECLARE(neon)
+SENNIT_DECLARE(neon_bf16)
 
 namespace sennit {
+namespace {
 
-std::vector<const Kernels*> available_kernels() {
-  std::vector<const Kernels*> found{&portable::kKernels};
-#ifdef __x86_64__
+using KernelList = std::vector<const Kernels*>;
+
+#if defined(__x86_64__)
+bool can_use_amx() {
+#ifdef __linux__
+  constexpr unsigned kTileAndBf16 = 1 << 24 | 1 << 22;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  __get_cpuid_count(7, 0, &a, &b, &c, &d);
+  return (d & kTileAndBf16) == kTileAndBf16 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+void add_native(KernelList& found) {
   // __builtin_cpu_supports also checks that the system saves the registers.
   unsigned a = 0, b = 0, c = 0, d = 0;
   __get_cpuid(1, &a, &b, &c, &d);
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !(c & bit_F16C)) return found;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !(c & bit_F16C)) return;
   found.push_back(&avx2::kKernels);
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
-    return found;
+    return;
   }
   found.push_back(&avx512::kKernels);
-  if (!__builtin_cpu_supports("avx512bf16")) return found;
+  if (!__builtin_cpu_supports("avx512bf16")) return;
   found.push_back(&avx512_bf16::kKernels);
+  if (can_use_amx()) found.push_back(&amx::kKernels);
+}
+#elif defined(__aarch64__)
+bool has_bf16() {
+#ifdef __linux__
+  return getauxval(AT_HWCAP2) & 1 << 14;
+#elif defined(__APPLE__)
+  int value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname("hw.optional.arm.FEAT_BF16", &value, &size, nullptr, 0) == 0 && value;
+#else
+  return false;
+#endif
+}
+
+void add_native(KernelList& found) {
+  found.push_back(&neon::kKernels);
+  if (has_bf16()) found.push_back(&neon_bf16::kKernels);
+}
+#else
+void add_native(KernelList&) {}
+#endif
+
+}  // namespace
+
+KernelList available_kernels() {
+  KernelList found{&portable::kKernels};
+  add_native(found);
+#ifdef SENNIT_AMX_MODEL
+  found.push_back(&amx_model::kKernels);
 #endif
   return found;
 }
 
 const Kernels& select_kernels(std::string name) {
   if (const char* forced = std::getenv("SENNIT_ISA"); name.empty() && forced) name = forced;
-  const std::vector<const Kernels*> available = available_kernels();
-  if (name.empty()) return *available.back();
+  const Kernels* fastest = nullptr;
   std::string names;
-  for (const Kernels* kernels : available) {
+  for (const Kernels* kernels : available_kernels()) {
     if (name == kernels->name) return *kernels;
+    if (!kernels->is_opt_in) fastest = kernels;
     names += (names.empty() ? "" : ", ") + std::string(kernels->name);
   }
-  throw std::invalid_argument("SENNIT_ISA is '" + name +
-                              "', which this CPU can't run; unset it or choose from " + names);
+  require(name.empty(), "SENNIT_ISA is '", name, "', which this CPU can't run; unset it or choose from ",
+          names);
+  return *fastest;
 }
 
 }  // namespace sennit

@@ -10,7 +10,11 @@ SENNIT_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 // On every target, max and min return b if either is NaN.
 SENNIT_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 SENNIT_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
-SENNIT_INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+SENNIT_INLINE bool any(Ints mask) {
+  int32_t bits = 0;
+  unroll<kLanes>(SENNIT_UNROLLED(lane) { bits |= mask[int(lane)]; });
+  return bits;
+}
 SENNIT_INLINE Words widen(Halves halves) { return __builtin_convertvector(halves, Words); }
 SENNIT_INLINE Halves narrow_bf16(Vec value) {
   return __builtin_convertvector(round_bf16(value) >> 16, Halves);

@@ -200,6 +200,9 @@ class Plan:
         out: Annotated[NDArray, dict(device="cpu", writable=False)],
         scale: float = 1.0,
     ) -> None: ...
+    def temperature_table(
+        self, out: Annotated[NDArray, dict(device="cpu", writable=False)], period: float, scale: float
+    ) -> None: ...
     def rotate(
         self,
         x: Annotated[NDArray, dict(device="cpu", writable=False)],

@@ -119,3 +119,36 @@ class StateSlot(Holding):
 
     def _current(self) -> int:
         return self.units()[0]
+
+
+class WindowPages(Pages):
+    """Only the pages that the next token can see. A snapshot is another reference to those of its position."""
+
+    needs_snapshot = True
+
+    def __init__(self, pool: Pool, first_key: Callable[[int], int]) -> None:
+        super().__init__(pool)
+        self._first_key = first_key
+        self._num_dropped = 0
+
+    def resume(self, position: int, units: list[int]) -> None:
+        super().resume(position, units)
+        self._num_dropped = self._first_page(position)
+        self.table[:0] = [NO_UNIT] * self._num_dropped
+
+    def reserve(self, start: int, end: int, horizon: int, allocate: Allocate) -> bool:
+        return super().reserve(start, end, end, allocate)
+
+    def advance(self, position: int) -> None:
+        super().advance(position)
+        while self._num_dropped < self._first_page(position):
+            self.pool.release(self.table[self._num_dropped])
+            self.table[self._num_dropped] = NO_UNIT
+            self._num_dropped += 1
+
+    def capture(self, position: int, allocate: Allocate) -> list[int] | None:
+        pages = self.table[self._first_page(position) : -(-position // PAGE_TOKENS)]
+        return [self.pool.retain(page) for page in pages]
+
+    def _first_page(self, position: int) -> int:
+        return self._first_key(position) // PAGE_TOKENS

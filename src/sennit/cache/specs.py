@@ -4,12 +4,28 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 from sennit._native import PAGE_TOKENS
-from sennit.cache.holdings import Holding, Pages, StateSlot
+from sennit.cache.holdings import Holding, Pages, StateSlot, WindowPages
 from sennit.cache.pool import Pool
 
 
 def count_pages(num_tokens: int) -> int:
     return -(-num_tokens // PAGE_TOKENS)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Which earlier keys a query sees: the last `sliding`, or those of its own `chunk`. Zero is no limit."""
+
+    sliding: int = 0
+    chunk: int = 0
+
+    @property
+    def size(self) -> int | None:
+        return min(filter(None, (self.sliding, self.chunk)), default=None)
+
+    def first_key(self, position: int) -> int:
+        earliest = position + 1 - self.sliding if self.sliding else 0
+        return max(earliest, position - position % self.chunk if self.chunk else 0)
 
 
 @dataclass(frozen=True)
@@ -43,6 +59,20 @@ class PagedSpec(CacheSpec):
 
     def holding(self, pool: Pool) -> Holding:
         return Pages(pool)
+
+
+@dataclass(frozen=True)
+class WindowSpec(CacheSpec):
+    """A row for every token that is still in the window."""
+
+    window: Window
+
+    def units_for(self, num_tokens: int, step_tokens: int) -> int:
+        span = (self.window.size or num_tokens) + step_tokens - 1
+        return min(count_pages(num_tokens), count_pages(span - 1) + 1)
+
+    def holding(self, pool: Pool) -> Holding:
+        return WindowPages(pool, self.window.first_key)
 
 
 @dataclass(frozen=True)

@@ -101,3 +101,6 @@ class Embedding:
         out = plan.buffer(self.as_head.matrix.inputs)
         plan.op("embed").embed(self.as_head.matrix, out, self._scale)
         return out
+
+    def add_positions(self, plan: Recorder, hidden: Array) -> None:
+        plan.op("embed").embed(self.as_head.matrix, hidden, add_positions=True)

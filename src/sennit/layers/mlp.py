@@ -21,7 +21,7 @@ _ACTIVATIONS = {
 }
 
 
-def read_activation(config: Config, key: str = "hidden_act", default: str = "silu") -> Activation:
+def read_activation(config: Config, key: str, default: str) -> Activation:
     name = config.text(key, default=default)
     if name not in _ACTIVATIONS:
         raise CheckpointError(f"{key} is {name!r}; Sennit supports {', '.join(_ACTIVATIONS)}")
@@ -39,6 +39,12 @@ class Mlp:
     ) -> Mlp:
         up = Linear.gated(scope, hidden, width, activation, bias=bias)
         return cls(up, Linear.fused(scope, width, {"down_proj": hidden}, bias=bias))
+
+    @classmethod
+    def plain(cls, scope: Scope, hidden: int, width: int, activation: Activation) -> Mlp:
+        """Without a gate, and with biases."""
+        up = Linear.fused(scope, hidden, {"up_proj": width}, bias=True, activation=activation)
+        return cls(up, Linear.fused(scope, width, {"down_proj": hidden}, bias=True))
 
     def expand(self, plan: Recorder, x: Array) -> Array:
         return self.entry(plan, x, self.down.input_buffer(plan))

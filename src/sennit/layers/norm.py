@@ -23,8 +23,14 @@ class Norm:
         """With `plus_one` the checkpoint holds the weight's distance from 1."""
         return cls(width, epsilon, scope.floats("weight", width, convert=lambda weight: weight + plus_one))
 
-    def __call__(self, plan: Recorder, x: Array, out: Array) -> Array:
-        plan.op("norm").norm(x, out, self.weight, self.bias, self.width, self.epsilon, self.center)
+    @classmethod
+    def layer(cls, scope: Scope, width: int, epsilon: float) -> Norm:
+        return cls(width, epsilon, scope.floats("weight", width), scope.floats("bias", width), center=True)
+
+    def __call__(self, plan: Recorder, x: Array, out: Array, *, accumulate: bool = False) -> Array:
+        plan.op("norm").norm(
+            x, out, self.weight, self.bias, self.width, self.epsilon, self.center, accumulate=accumulate
+        )
         return out
 
     def gated(

@@ -63,6 +63,20 @@ def _yarn(rope: Config, frequencies: Array) -> tuple[Array, float]:
     return frequencies * (1 - stretched + stretched / stretch), rope.number("attention_factor", default=scale)
 
 
+def _longrope(rope: Config, frequencies: Array) -> tuple[Array, float]:
+    original, stretch = _original_length(rope), _stretch(rope)
+    key = "long_factor" if rope.integer("max_model_len", default=original) > original else "short_factor"
+    factors = rope.items(key)
+    if len(factors) != len(frequencies) or not all(
+        isinstance(x, int | float) and 0 < x < 1e38 for x in factors
+    ):
+        raise CheckpointError(
+            f"the rotary setting {key} is {factors!r:.60}; expected {len(frequencies)} positive numbers"
+        )
+    scale = math.sqrt(1 + math.log(max(stretch, 1), max(original, 2)))
+    return frequencies / np.array(factors, np.float32), rope.number("attention_factor", default=scale)
+
+
 # Each maps the plain frequencies to the scaled ones, and gives the factor on cos and sin.
 _SCALINGS: dict[str, Callable[[Config, Array], tuple[Array, float]]] = {
     "default": lambda _, frequencies: (frequencies, 1.0),
@@ -70,6 +84,7 @@ _SCALINGS: dict[str, Callable[[Config, Array], tuple[Array, float]]] = {
     "dynamic": lambda _, frequencies: (frequencies, 1.0),
     "linear": lambda rope, frequencies: (frequencies / rope.positive("factor"), 1.0),
     "llama3": _llama3,
+    "longrope": _longrope,
     "yarn": _yarn,
 }
 
@@ -79,12 +94,12 @@ class Rotary:
     frequencies: Array
     scale: float
     head_dim: int
-    max_positions: int  # that the scaling is meant for; 0 if it doesn't say
+    max_positions: int | None  # that the scaling is meant for, if it says
     interleaved: bool = False
 
     @classmethod
     def from_config(cls, rope: Config, head_dim: int, *, interleaved: bool = False) -> Rotary:
-        """`rope` comes from `rope_parameters`."""
+        """`rope` comes from `rope_parameters`. For longrope, its `max_model_len` picks the factors."""
         kind = rope.text("rope_type", "type", default="default")
         if kind not in _SCALINGS:
             raise CheckpointError(
@@ -102,7 +117,11 @@ class Rotary:
         exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
         periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
         frequencies, scale = _SCALINGS[kind](rope, 1 / periods)
-        reach = int(_original_length(rope) * _stretch(rope)) if kind == "yarn" else 0
+        reach = None
+        if kind == "yarn":
+            reach = max(int(_original_length(rope) * _stretch(rope)), rope.integer("max_position_embeddings"))
+        elif kind == "longrope" and "max_model_len" not in rope:
+            reach = min(_original_length(rope), rope.integer("max_position_embeddings"))
         return cls(frequencies.astype(np.float32), scale, head_dim, reach, interleaved)
 
     def __call__(self, plan: Recorder, heads: Array) -> None:
@@ -113,3 +132,17 @@ class Rotary:
             lambda out: plan.op("rotary").rotary_table(self.frequencies, out, self.scale),
         )
         plan.op("rotary").rotate(heads, table, self.head_dim, self.interleaved)
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """Sharpens the attention of layers without rotation, a little more after each `period` tokens."""
+
+    period: float
+    scale: float
+
+    def __call__(self, plan: Recorder, queries: Array) -> None:
+        table = plan.shared(
+            self, 1, lambda out: plan.op("rotary").temperature_table(out, self.period, self.scale)
+        )
+        plan.op("rotary").map(queries, queries, factor=table)

@@ -7,14 +7,26 @@ from sennit.errors import CheckpointError
 from sennit.models.decoder import Decoder
 
 _FAMILIES = {
+    "gemma2": "gemma.Gemma2",
+    "gemma3": "gemma.Gemma3",
+    "gemma3_text": "gemma.Gemma3",
+    "gpt2": "gpt2.Gpt2",
     "granite": "granite.Granite",
     "granitemoehybrid": "granite.GraniteHybrid",
     "kimi_linear": "kimi_linear.KimiLinear",
     "llama": "llama.Llama",
+    "llama4": "llama4.Llama4",
+    "llama4_text": "llama4.Llama4",
+    "mistral": "mistral.Mistral",
+    "phi": "phi.Phi2",
+    "phi3": "phi.Phi3",
+    "qwen2": "qwen.Qwen2",
+    "qwen3": "qwen.Qwen3",
     "qwen3_5": "qwen3_5.Qwen35",
     "qwen3_5_moe": "qwen3_5.Qwen35Moe",
     "qwen3_5_moe_text": "qwen3_5.Qwen35Moe",
     "qwen3_5_text": "qwen3_5.Qwen35",
+    "qwen3_moe": "qwen.Qwen3Moe",
     "qwen3_next": "qwen3_5.Qwen3Next",
 }
 _GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "Model")

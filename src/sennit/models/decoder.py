@@ -3,10 +3,13 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
+from sennit._native import Activation
+from sennit.cache.specs import Window
 from sennit.checkpoint import Config, TensorSource, to_float32
 from sennit.errors import CheckpointError
 from sennit.layers.block import Branch, Layer
@@ -44,12 +47,18 @@ class Decoder(ABC):
 
     # What transformers assumes for keys that a config leaves out.
     defaults: ClassVar[Mapping[str, Any]] = {}
+    # Parts of stored names to replace, in order, before `rename`.
+    renamed: ClassVar[Mapping[str, str]] = {}
     embedding_scale = 1.0
+    has_learned_positions = False
+    has_head_bias = False
+    logit_cap = 0.0
     logit_scale = 1.0
     norm_plus_one = False
 
     def __init__(self, config: Config, max_model_len: int | None) -> None:
         self.config = config
+        self.max_model_len = max_model_len
         self.vocab_size = config.integer("vocab_size")
         self.hidden_size = config.integer("hidden_size")
         self.num_layers = config.integer("num_hidden_layers")
@@ -70,13 +79,18 @@ class Decoder(ABC):
     ) -> list[bool]:
         """Which of two kinds each layer is, from a list in the config or else by a rule."""
         kinds = self.config.items(key, default=None)
-        if kinds is None:
+        if not kinds:
             return [default(index) for index in range(self.num_layers)]
         if len(kinds) != self.num_layers or not all(kind in (*yes, *no) for kind in kinds):
             raise CheckpointError(
                 f"{key} is {kinds!r:.80}; expected {self.num_layers} entries from {[*yes, *no]}"
             )
         return [kind in yes for kind in kinds]
+
+    def window(self, sliding: int = 0, chunk: int = 0) -> Window:
+        """A window that the context never outgrows is none, and its pages can be shared without snapshots."""
+        window = Window(sliding, chunk)
+        return window if window.first_key((self.max_model_len or self.max_positions) - 1) else Window()
 
     def require_settings(self, settings: Mapping[str, object]) -> None:
         """Refuse a config that gives one of these keys another value."""
@@ -97,9 +111,10 @@ class Decoder(ABC):
             if _UNUSED.search(stored_name):
                 continue
             bare = _WRAPPERS.sub("", stored_name)
-            for name, source in self.rename(
-                bare if bare.startswith("lm_head.") else f"model.{bare}", stored_source
-            ):
+            spelled = bare if bare.startswith("lm_head.") else f"model.{bare}"
+            for old, new in self.renamed.items():
+                spelled = spelled.replace(old, new)
+            for name, source in self.rename(spelled, stored_source):
                 if tensors.setdefault(name, source) is not source:
                     raise CheckpointError(
                         f"the weights hold {name!r} twice, the second time as {stored_name!r}"
@@ -120,14 +135,24 @@ class Decoder(ABC):
         )
         self._blocks = [self.block(scope / "layers" / index, index) for index in range(self.num_layers)]
         self._final_norm = self.norm(scope / "norm")
-        self._head = (
+        self._positions = (
+            Embedding(scope, "embed_positions", self.max_positions, self.hidden_size)
+            if self.has_learned_positions
+            else None
+        )
+        head = (
             self._embedding.as_head
             if self.is_tied
             else Linear.fused(root, self.hidden_size, {"lm_head": self.vocab_size})
         )
+        self._head = replace(
+            head, bias=root.floats("lm_head.bias", self.vocab_size) if self.has_head_bias else None
+        )
 
     def forward(self, plan: Recorder) -> None:
         hidden = self._embedding(plan)
+        if self._positions is not None:
+            self._positions.add_positions(plan, hidden)
         for block in self._blocks:
             for branch in block:
                 with plan.temporaries():
@@ -135,18 +160,21 @@ class Decoder(ABC):
         rows = plan.begin_head(hidden)
         normed = self._final_norm(plan, rows, self._head.input_buffer(plan))
         logits = self._head(plan, normed, scale=self.logit_scale)
+        if self.logit_cap:
+            plan.op("sample").map(logits, logits, Activation.tanh, 1 / self.logit_cap, self.logit_cap)
         plan.op("sample").sample(logits)
 
 
 class PreNormDecoder(Decoder):
     """The usual block: a mixer and then a feed-forward layer, each after a norm."""
 
-    activation_key = "hidden_act"
+    activation_setting = ("hidden_act", "silu")  # its key and default
     residual_scale = 1.0
 
     def __init__(self, config: Config, max_model_len: int | None) -> None:
         super().__init__(config, max_model_len)
-        self.activation = read_activation(config, self.activation_key)
+        self.activation = read_activation(config, *self.activation_setting)
+        self.attention_bias = config.flag("attention_bias", default=False)
 
     @abstractmethod
     def mixer(self, scope: Scope, index: int) -> Layer: ...

@@ -15,14 +15,6 @@ from sennit.models.llama import Llama
 from sennit.models.names import Named, split_gated
 from sennit.plan.scope import Scope
 
-_RENAMED = {
-    "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
-    "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
-    "router.layer.weight": "gate.weight",
-    "router.weight": "gate.weight",
-    "shared_mlp.output_linear": "shared_mlp.down_proj",
-}
-
 
 class Granite(Llama):
     is_rotated = True
@@ -34,14 +26,24 @@ class Granite(Llama):
         self.logit_scale = 1 / config.positive("logits_scaling", default=1.0)
 
     def mixer(self, scope: Scope, index: int) -> Layer:
-        bias = self.config.flag("attention_bias", default=False)
         scale = self.config.number("attention_multiplier", default=1.0)
         return Attention(
-            scope / "self_attn", self.heads, self.rotary if self.is_rotated else None, bias=bias, scale=scale
+            scope / "self_attn",
+            self.heads,
+            self.rotary if self.is_rotated else None,
+            bias=self.attention_bias,
+            scale=scale,
         )
 
 
 class GraniteHybrid(Granite):
+    renamed: ClassVar[Mapping[str, str]] = {
+        "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
+        "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
+        "router.layer.weight": "gate.weight",
+        "router.weight": "gate.weight",
+        "shared_mlp.output_linear": "shared_mlp.down_proj",
+    }
     defaults: ClassVar[Mapping[str, Any]] = {
         **Granite.defaults,
         "num_local_experts": 8,
@@ -113,8 +115,6 @@ class GraniteHybrid(Granite):
         )
 
     def rename(self, name: str, source: TensorSource) -> Named:
-        for old, new in _RENAMED.items():
-            name = name.replace(old, new)
         if name.endswith(".shared_mlp.input_linear.weight"):
             yield from split_gated(name.removesuffix("input_linear.weight"), name, source)
         else:

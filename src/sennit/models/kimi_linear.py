@@ -1,6 +1,5 @@
 """Kimi Linear: Kimi Delta Attention, latent attention without rotation, and experts."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -15,7 +14,6 @@ from sennit.models.decoder import PreNormDecoder
 from sennit.models.names import Named, split_rows
 from sennit.plan.scope import Scope
 
-_EXPERT_NAMES = {"1": "gate_proj", "2": "down_proj", "3": "up_proj"}
 # The hub's config has switches for variants that were never published.
 _FIXED = {
     "mla_use_nope": True,
@@ -27,6 +25,13 @@ _FIXED = {
 
 class KimiLinear(PreNormDecoder):
     defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-5, "model_max_length": 1 << 20}
+    renamed: ClassVar[Mapping[str, str]] = {
+        ".block_sparse_moe.": ".mlp.",
+        ".forget_gate.": ".",
+        ".w1.": ".gate_proj.",
+        ".w2.": ".down_proj.",
+        ".w3.": ".up_proj.",
+    }
 
     def __init__(self, config: Config, max_model_len: int | None) -> None:
         super().__init__(config, max_model_len)
@@ -68,9 +73,7 @@ class KimiLinear(PreNormDecoder):
 
     def mixer(self, scope: Scope, index: int) -> Layer:
         if self.is_full[index]:
-            return LatentAttention(
-                scope / "self_attn", self.latent, bias=self.config.flag("attention_bias", default=False)
-            )
+            return LatentAttention(scope / "self_attn", self.latent, bias=self.attention_bias)
         return KimiDeltaAttention(scope / "self_attn", self.state)
 
     def feed_forward(self, scope: Scope, index: int) -> Layer:
@@ -93,8 +96,6 @@ class KimiLinear(PreNormDecoder):
         return Experts(scope, self.hidden_size, width, self.activation, routing, shared)
 
     def rename(self, name: str, source: TensorSource) -> Named:
-        name = name.replace(".block_sparse_moe.", ".mlp.").replace(".forget_gate.", ".")
-        name = re.sub(r"(?<=\d\.)w([123])(?=\.weight$)", lambda match: _EXPERT_NAMES[match[1]], name)
         if name.endswith(".conv1d.weight"):
             widths = {
                 name.replace("conv1d", part): self.state.value_width

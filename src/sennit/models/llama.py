@@ -17,9 +17,11 @@ class Llama(PreNormDecoder):
     def __init__(self, config: Config, max_model_len: int | None) -> None:
         super().__init__(config, max_model_len)
         self.heads = Heads.from_config(config)
-        self.rotary = Rotary.from_config(rope_parameters(config), self.heads.dim)
-        self.max_positions = max(self.max_positions, self.rotary.max_positions)
+        self.rotary = Rotary.from_config(self.rope(), self.heads.dim)
+        self.max_positions = self.rotary.max_positions or self.max_positions
+
+    def rope(self) -> Config:
+        return rope_parameters(self.config).with_defaults(max_model_len=self.max_model_len)
 
     def mixer(self, scope: Scope, index: int) -> Layer:
-        bias = self.config.flag("attention_bias", default=False)
-        return Attention(scope / "self_attn", self.heads, self.rotary, bias=bias)
+        return Attention(scope / "self_attn", self.heads, self.rotary, bias=self.attention_bias)

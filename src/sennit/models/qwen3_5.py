@@ -11,6 +11,7 @@ from sennit.layers.mlp import Mlp
 from sennit.layers.recurrent import GatedDeltaNet, StateShape
 from sennit.models.llama import Llama
 from sennit.models.names import Named, split_rows
+from sennit.models.qwen import has_experts
 from sennit.plan.scope import Scope
 
 
@@ -51,9 +52,13 @@ class Qwen35(Llama):
     def mixer(self, scope: Scope, index: int) -> Layer:
         if not self.is_full[index]:
             return GatedDeltaNet(scope / "linear_attn", self.state)
-        bias = self.config.flag("attention_bias", default=False)
         return Attention(
-            scope / "self_attn", self.heads, self.rotary, bias=bias, head_norm=self.norm, gated=True
+            scope / "self_attn",
+            self.heads,
+            self.rotary,
+            bias=self.attention_bias,
+            head_norm=self.norm,
+            gated=True,
         )
 
     def rename(self, name: str, source: TensorSource) -> Named:
@@ -112,11 +117,3 @@ class Qwen3Next(Qwen35Moe):
             ).items()
         else:
             yield from super().rename(name, source)
-
-
-def has_experts(config: Config, index: int) -> bool:
-    return (
-        config.integer("num_experts", "num_local_experts", minimum=0) > 0
-        and index not in config.items("mlp_only_layers", default=[])
-        and (index + 1) % config.integer("decoder_sparse_step", default=1) == 0
-    )

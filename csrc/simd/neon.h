@@ -1,0 +1,37 @@
+// Arm's Advanced SIMD, with or without its bf16 dot product.
+#pragma once
+
+#include <arm_neon.h>
+
+namespace sennit::SENNIT_ISA {
+
+inline constexpr int kAccumulators = 24;  // + 2 weights + 1 broadcast + 1 mask = 28 of 32 registers
+
+SENNIT_INLINE Vec fma(Vec a, Vec b, Vec c) {
+  return (Vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+// Not FMAX and FMIN, which would return NaN where every other target returns b.
+SENNIT_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+SENNIT_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+SENNIT_INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask); }
+SENNIT_INLINE Words widen(Halves halves) { return (Words)vmovl_u16((uint16x4_t)halves); }
+SENNIT_INLINE Vec widen_f16(Halves halves) { return (Vec)vcvt_f32_f16((float16x4_t)halves); }
+SENNIT_INLINE Halves narrow_f16(Vec value) { return (Halves)vcvt_f16_f32((float32x4_t)value); }
+
+#ifdef __ARM_FEATURE_BF16_VECTOR_ARITHMETIC
+inline constexpr bool kHasBf16Dot = true;
+
+SENNIT_INLINE Halves narrow_bf16(Vec value) {
+  return (Halves)vreinterpret_u16_bf16(vcvt_bf16_f32((float32x4_t)value));
+}
+SENNIT_INLINE Vec dot_pairs(Words a, Words b, Vec sum) {
+  return (Vec)vbfdotq_f32((float32x4_t)sum, vreinterpretq_bf16_u32((uint32x4_t)a),
+                          vreinterpretq_bf16_u32((uint32x4_t)b));
+}
+#else
+inline constexpr bool kHasBf16Dot = false;
+
+SENNIT_INLINE Halves narrow_bf16(Vec value) { return (Halves)vshrn_n_u32((uint32x4_t)round_bf16(value), 16); }
+#endif
+
+}  // namespace sennit::SENNIT_ISA
