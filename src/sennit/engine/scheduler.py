@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 
 from sennit.cache.manager import MIN_SHARED_TOKENS, CacheManager, Lease
 from sennit.cache.tree import common_length
@@ -19,6 +20,17 @@ class Chunk:
     lease: Lease
     start: int
     end: int
+
+
+def _reusable(sequence: Sequence) -> int:
+    """The most tokens that the cache may supply. It holds no logits, so the last one is always computed."""
+    unscored = sequence.first_unscored
+    return len(sequence.tokens) - 1 if unscored is None else unscored
+
+
+def _least_gain(first: Sequence, second: Sequence) -> int:
+    """The fewest tokens that are worth sharing between two sequences."""
+    return 1 if first.request is second.request else MIN_SHARED_TOKENS + 1
 
 
 class Scheduler:
@@ -55,6 +67,8 @@ class Scheduler:
         if self.waiting and not (self._is_full and self.running):
             self._admit(chunks, max_tokens)
         for chunk in chunks:  # last, so that a snapshot never takes memory that a sequence needs
+            if self.waiting and chunk.start < chunk.sequence.request.num_prompt_tokens:
+                self._mark_forks(chunk)
             if chunk.lease.snapshot_points:
                 self.cache.plan_snapshots(chunk.lease, chunk.end)
         return chunks
@@ -99,9 +113,7 @@ class Scheduler:
         self._is_full = False
         while self.waiting and max_tokens and len(self.running) + len(deferred) < self._max_num_seqs:
             sequence = self.waiting[0]
-            unscored = sequence.first_unscored
-            # The last token is always computed: its logits aren't cached.
-            limit = len(sequence.tokens) - 1 if unscored is None else unscored
+            limit = _reusable(sequence)
             lease = self.cache.open(sequence.tokens, sequence.request.salt, limit)
             if self._follows_another(sequence, lease.num_computed, limit):
                 self.cache.close(lease, keep=False)
@@ -158,10 +170,20 @@ class Scheduler:
         for other, lease in self.running.items():
             if lease.num_computed >= other.request.num_prompt_tokens or other.request.salt != request.salt:
                 continue
-            gain = 1 if other.request is request else MIN_SHARED_TOKENS + 1
-            needed = max(num_cached + gain, lease.num_computed + 1)
+            needed = max(num_cached + _least_gain(sequence, other), lease.num_computed + 1)
             if needed <= limit and tokens[:needed] == other.tokens[:needed]:
-                shared = needed + common_length(tokens[needed:limit], other.tokens[needed:limit])
-                lease.snapshot_points[shared] = True
                 return True
         return False
+
+    def _mark_forks(self, chunk: Chunk) -> None:
+        """Ask for a snapshot wherever one of the next waiting sequences parts from this chunk."""
+        leader, start = chunk.sequence, chunk.start
+        request, run = leader.request, leader.tokens[start : chunk.end + 1]
+        for follower in islice(self.waiting, self._max_num_seqs):
+            if follower.request.salt != request.salt:
+                continue
+            end = min(chunk.end + 1, _reusable(follower))
+            fork = start + common_length(follower.tokens[start:end], run)
+            earliest = max(start + 1, request.output.num_cached_tokens + _least_gain(leader, follower))
+            if earliest <= fork <= chunk.end and follower.tokens[:start] == leader.tokens[:start]:
+                chunk.lease.snapshot_points[fork] = True
