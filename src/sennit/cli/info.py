@@ -12,6 +12,9 @@ from sennit.cli.options import Json, MemoryFlags
 def info(
     memory: MemoryFlags,
     model: Annotated[str | None, typer.Argument(help="A hub id or folder. Only its config is read.")] = None,
+    sequence_length: Annotated[
+        int | None, typer.Option(help="Size the cache for sequences this long. By default, the context.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show what this machine offers, and what a model needs."""
@@ -29,7 +32,7 @@ def info(
     if model is not None:
         from sennit.info import describe
 
-        facts |= {"model": model, **describe(model, **memory.options())}
+        facts |= {"model": model, **describe(model, sequence_length, **memory.options())}
         rows += _model_rows(facts)
     if as_json:
         print(json.dumps(facts, indent=2))
@@ -45,9 +48,16 @@ def _model_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Context", f"{facts['max_model_len']:,} tokens"
     yield "Cache budget", _size(facts["cache_budget_bytes"])
     for group in facts["cache_groups"]:
-        sizes = f"{_size(group['bytes_per_token'])} a token, {_size(group['bytes_per_sequence'])} a sequence"
-        yield "Cache group", f"{group['kind']}, {group['layers']} layers: {sizes}"
+        layers = f"{group['layers']} layer{'s' * (group['layers'] > 1)}"
+        yield "Cache group", f"{group['kind']}, {layers}: {_cache_sizes(group)}"
+    if len(facts["cache_groups"]) > 1:
+        yield "All groups", _cache_sizes(facts)
     yield "Sequences", f"{facts['sequences_that_fit']:,} of {facts['sequence_length']:,} tokens fit"
+
+
+def _cache_sizes(facts: dict[str, Any]) -> str:
+    per_token = f"{_size(facts['bytes_per_token'])} a token, " if facts["bytes_per_token"] else ""
+    return f"{per_token}{_size(facts['bytes_per_sequence'])} a sequence"
 
 
 def _size(num_bytes: int) -> str:
