@@ -1,0 +1,7 @@
+"""Sennit's kernels as functions of NumPy arrays or CPU tensors, under other libraries' names."""
+
+from sennit.ops.chunks import prepare_chunk_indices
+from sennit.ops.delta_rule import chunk_gated_delta_rule, chunk_kda
+from sennit.ops.runtime import set_threads
+
+__all__ = ["chunk_gated_delta_rule", "chunk_kda", "prepare_chunk_indices", "set_threads"]
