@@ -11,6 +11,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from sennit.checkpoint import read_json, read_text
 from sennit.checkpoint.files import one_line
 from sennit.errors import CheckpointError
+from sennit.text.tiktoken import RANKS_FILE, from_ranks, reserved_tokens
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _END_OF_TEXT = "<|endoftext|>"
@@ -29,8 +30,9 @@ _QWEN2_WORDS = (
 def load_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[str, str]] | None:
     """The tokenizer, its special tokens by role and its chat templates by name, if the folder has one."""
     has_json = (folder / "tokenizer.json").exists()
-    if not has_json and not ((folder / "vocab.json").exists() and (folder / "merges.txt").exists()):
-        for name in ("tokenizer.model", "tiktoken.model", "tekken.json", "vocab.json", "merges.txt"):
+    has_merges = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
+    if not (has_json or has_merges or (folder / RANKS_FILE).exists()):
+        for name in ("tokenizer.model", "tekken.json", "vocab.json", "merges.txt"):
             if (folder / name).exists():
                 raise CheckpointError(
                     f"{folder} has {name} but no tokenizer.json. Convert it with transformers: "
@@ -44,7 +46,13 @@ def load_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, str], 
         settings |= read_json(folder / "special_tokens_map.json", optional=True)
     try:
         kind = _tokenizer_class(folder, settings)
-        backend = _from_json(folder, kind, settings) if has_json else _from_merges(folder, kind, settings)
+        if has_json:
+            backend = _from_json(folder, kind, settings)
+        elif has_merges:
+            backend = _from_merges(folder, kind, settings)
+        else:
+            backend = from_ranks(folder, kind)
+            settings["added_tokens_decoder"] = reserved_tokens(folder, backend.get_vocab_size(), settings)
         named = _add_tokens(backend, folder, kind, settings)
         if not has_json:  # tokenizer.json has a post-processor of its own, which overrides these settings
             _add_bos_and_eos(backend, named, settings)

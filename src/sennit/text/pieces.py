@@ -7,7 +7,7 @@ import tokenizers
 
 # Byte-level BPE spells a printable byte as itself, and the others as the code points from 256 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -41,9 +41,9 @@ class Pieces(dict[int, bytes]):
 
     def _spell(self, token_id: int, token: str) -> bytes:
         if self._is_byte_level:
-            if token_id in self._added_ids or not all(c in _BYTE_OF_CHARACTER for c in token):
+            if token_id in self._added_ids or not all(c in BYTE_OF_CHARACTER for c in token):
                 return token.encode()
-            return bytes(_BYTE_OF_CHARACTER[character] for character in token)
+            return bytes(BYTE_OF_CHARACTER[character] for character in token)
         if self._has_byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
         decoder = self._backend.decoder
