@@ -1,4 +1,4 @@
-"""What snapshots save a hybrid, and that no state leaks from one sequence into another."""
+"""What snapshots save a hybrid or a windowed model, and that no state leaks from one sequence into another."""
 
 import dataclasses
 
@@ -15,9 +15,9 @@ LETTERS = dataclasses.replace(GREEDY, max_tokens=20, logit_bias=dict.fromkeys(b"
 SYSTEM = {"role": "system", "content": "Answer in one line, and name your sources. " * 3}
 
 
-@pytest.fixture(params=["qwen3_5", "kimi_linear", "granite_hybrid"])
+@pytest.fixture(params=["qwen3_5", "kimi_linear", "granite_hybrid", "gemma3", "llama4"])
 def family(request):
-    """One for each kind of recurrent layer."""
+    """One for each kind of recurrent layer and of window."""
     return request.param
 
 

@@ -33,6 +33,7 @@ class Gemma2(PreNormDecoder):
     activation_setting = ("hidden_activation", "gelu_pytorch_tanh")
     norm_plus_one = True
     has_head_norms = False
+    caps_attention = True
 
     def __init__(self, config: Config, max_model_len: int | None) -> None:
         super().__init__(config, max_model_len)
@@ -65,7 +66,7 @@ class Gemma2(PreNormDecoder):
             scale=config.positive("query_pre_attn_scalar") ** -0.5,
             head_norm=self.norm if self.has_head_norms else None,
             window=Window() if is_full else self.window(sliding=config.integer("sliding_window")),
-            softcap=config.positive("attn_logit_softcapping", default=0),
+            softcap=config.positive("attn_logit_softcapping", default=0) if self.caps_attention else 0,
         )
 
     def block(self, scope: Scope, index: int) -> Sequence[Branch]:
@@ -89,9 +90,9 @@ class Gemma3(Gemma2):
         "vocab_size": 262208,
         "max_position_embeddings": 131072,
         "final_logit_softcapping": None,
-        "attn_logit_softcapping": None,
     }
     has_head_norms = True
+    caps_attention = False  # whatever the config says, as in transformers
 
     def period(self) -> int:
         return self.config.integer("sliding_window_pattern", "_sliding_window_pattern", default=6)
