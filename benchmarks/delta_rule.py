@@ -1,20 +1,16 @@
 """Times sennit.ops' delta rules beside onnxruntime's CPU GatedDeltaNet kernel, on Qwen3.5-0.8B's heads."""
 
-import argparse
-import statistics
-import time
 from functools import partial
 
 import numpy as np
 import onnxruntime
 from onnx import helper
 
+from benchmarks.timing import median_milliseconds, parse_arguments
 from sennit import machine, ops
 
 HEADS, HEAD_DIM = 16, 128
 WORKLOADS = {"512 tokens": (1, 512), "1 token": (1, 1), "16 sequences of 1 token": (16, 1)}
-# Both sides' threads spin for a while after a call, which would take cores from the other's turn.
-SETTLE_SECONDS = 0.3
 
 
 def make_inputs(sequences, tokens, per_channel):
@@ -47,28 +43,8 @@ def onnxruntime_call(inputs, threads):
     return partial(session.run, None, feed)
 
 
-def median_milliseconds(calls, rounds, repeats):
-    """The calls take turns, and each turn starts with a call that isn't timed."""
-    samples = [[] for _ in calls]
-    for _ in range(rounds):
-        for call, seconds in zip(calls, samples, strict=True):
-            time.sleep(SETTLE_SECONDS)
-            call()
-            for _ in range(repeats):
-                started = time.perf_counter()
-                call()
-                seconds.append(time.perf_counter() - started)
-    return [1000 * statistics.median(seconds) for seconds in samples]
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=machine.default_threads())
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each side")
-    parser.add_argument("--repeats", type=int, default=20, help="timed calls in a turn")
-    arguments = parser.parse_args()
-    if min(vars(arguments).values()) < 1:
-        parser.error("--threads, --rounds and --repeats must be at least 1")
+    arguments = parse_arguments(__doc__, rounds=5, repeats=20)
     onnxruntime.disable_telemetry_events()
     ops.set_threads(arguments.threads)
 
