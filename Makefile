@@ -14,7 +14,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 export PATH := $(abspath $(BIN)):$(PATH)
 export PROMPT
 
-.PHONY: run build test test-slow lint format stubs bench compare
+.PHONY: run build test test-slow test-cross test-sanitizers lint format stubs bench compare
 .NOTPARALLEL:
 
 run: build
@@ -27,6 +27,15 @@ test: build $(STAMPS)/group-test
 
 test-slow: build $(STAMPS)/group-test
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+# These two need the Debian packages that .ci/run installs.
+test-cross: build $(STAMPS)/group-test
+	tests/native/cross.sh aarch64 $(ARGS)
+	tests/native/cross.sh s390x $(ARGS)
+
+test-sanitizers: build $(STAMPS)/group-test
+	tests/native/sanitize.sh address $(ARGS)
+	tests/native/sanitize.sh thread $(ARGS)
 
 lint: build $(STAMPS)/group-lint
 	$(BIN)/ruff check .

@@ -34,7 +34,7 @@ namespace {
 using KernelList = std::vector<const Kernels*>;
 
 #if defined(__x86_64__)
-bool can_use_amx() {
+[[maybe_unused]] bool can_use_amx() {
 #ifdef __linux__
   constexpr unsigned kTileAndBf16 = 1 << 24 | 1 << 22;
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
@@ -52,6 +52,7 @@ void add_native(KernelList& found) {
   __get_cpuid(1, &a, &b, &c, &d);
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !(c & bit_F16C)) return;
   found.push_back(&avx2::kKernels);
+#ifdef SENNIT_AVX512
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
     return;
@@ -60,6 +61,7 @@ void add_native(KernelList& found) {
   if (!__builtin_cpu_supports("avx512bf16")) return;
   found.push_back(&avx512_bf16::kKernels);
   if (can_use_amx()) found.push_back(&amx::kKernels);
+#endif
 }
 #elif defined(__aarch64__)
 bool has_bf16() {

@@ -5,9 +5,24 @@
 
 #include <new>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include "runtime/require.h"
 
 namespace sennit {
+namespace {
+
+// AddressSanitizer takes all of a mapping to be valid, so tell it about the margins around the data.
+void guard([[maybe_unused]] void* begin, [[maybe_unused]] void* end, [[maybe_unused]] bool is_on) {
+#ifdef __SANITIZE_ADDRESS__
+  const size_t size = static_cast<Byte*>(end) - static_cast<Byte*>(begin);
+  (is_on ? __asan_poison_memory_region : __asan_unpoison_memory_region)(begin, size);
+#endif
+}
+
+}  // namespace
 
 size_t system_page_bytes() { return sysconf(_SC_PAGESIZE); }
 
@@ -17,6 +32,8 @@ Memory::Memory(size_t size, bool huge_pages) : mapped_(size + 2 * kHugePageBytes
       mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapping_ == MAP_FAILED) throw std::bad_alloc();
   data_ = static_cast<Byte*>(mapping_) + (-reinterpret_cast<uintptr_t>(mapping_) & (kHugePageBytes - 1));
+  guard(mapping_, data_, true);
+  guard(data_ + size_, static_cast<Byte*>(mapping_) + mapped_, true);
 #ifdef MADV_HUGEPAGE
   madvise(mapping_, mapped_, huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 #else
@@ -24,7 +41,11 @@ Memory::Memory(size_t size, bool huge_pages) : mapped_(size + 2 * kHugePageBytes
 #endif
 }
 
-Memory::~Memory() { munmap(mapping_, mapped_); }
+Memory::~Memory() {
+  guard(mapping_, data_, false);
+  guard(data_ + size_, static_cast<Byte*>(mapping_) + mapped_, false);
+  munmap(mapping_, mapped_);
+}
 
 void Memory::release(size_t offset, size_t size) {
   const size_t page = system_page_bytes(), end = round_up(size_, page);
