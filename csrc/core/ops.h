@@ -143,6 +143,7 @@ struct DeltaRule {
   float lower_bound;
   float beta_range;  // unless zero, beta = beta_range * sigmoid(betas)
   bool packed;       // states are in the kernel's own order, not [head][key][value]
+  Tensor sources;    // if present, the slots that sequences start from
 };
 
 // The step is softplus(dt + dt_bias) within its limits. dt, dt_bias, a_log and skip have a column per head.

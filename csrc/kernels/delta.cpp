@@ -135,7 +135,7 @@ class Delta {
 void run(const DeltaRule& op, const Step& step, Worker& worker) {
   Scratch scratch = worker.scratch();
   Delta rule(op, scratch);
-  scan(rule, op.states, op.track, op.packed, step, worker, scratch);
+  scan(rule, {op.sources ? op.sources : op.states, op.states, op.track, op.packed}, step, worker, scratch);
 }
 
 }  // namespace sennit::SENNIT_ISA

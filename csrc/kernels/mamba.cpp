@@ -109,7 +109,7 @@ class Mamba {
 void run(const MambaScan& op, const Step& step, Worker& worker) {
   Scratch scratch = worker.scratch();
   Mamba rule(op, scratch);
-  scan(rule, op.states, op.track, true, step, worker, scratch);
+  scan(rule, {op.states, op.states, op.track, true}, step, worker, scratch);
 }
 
 }  // namespace sennit::SENNIT_ISA

@@ -32,22 +32,30 @@ struct Run {
   SENNIT_INLINE float* target(int token) const { return token + 1 == end ? to : local; }
 };
 
+struct States {
+  Tensor sources;
+  Tensor slots;
+  int track;
+  bool packed;
+};
+
 // One slice in the slots. A packed slot is [head][slice][key_dim][width], so that decoding reads one stream.
 template <int kSlice>
 struct StoredSlice {
-  const Tensor& slots;
+  const States& states;
   int key_dim;
   int width;
   int64_t offset;
   int64_t stride;
 
-  SENNIT_INLINE float* in(int slot) const { return slots.row<float>(slot) + offset; }
+  SENNIT_INLINE float* in(int slot) const { return states.slots.row<float>(slot) + offset; }
   SENNIT_INLINE bool is_whole() const { return stride == kSlice && width == kSlice; }
 
   SENNIT_INLINE const float* read(int slot, float* local) const {
-    if (slot != kNoSlot && is_whole()) return in(slot);
-    if (slot == kNoSlot || width < kSlice) std::memset(local, 0, sizeof(float) * key_dim * kSlice);
-    if (slot != kNoSlot) copy(in(slot), stride, local, kSlice);
+    const float* source = slot == kNoSlot ? nullptr : states.sources.row<float>(slot) + offset;
+    if (source && is_whole()) return source;
+    if (!source || width < kSlice) std::memset(local, 0, sizeof(float) * key_dim * kSlice);
+    if (source) copy(source, stride, local, kSlice);
     return local;
   }
 
@@ -68,8 +76,9 @@ struct StoredSlice {
 
 // A Rule has kSlice, heads, key_dim and value_dim; prepare(part, first_row, count); and advance(run).
 template <class Rule>
-SENNIT_INLINE void scan_part(Rule& rule, const Tensor& slots, bool packed, const Step& step,
-                             const Sequence& sequence, StateTable table, Part part, float* locals) {
+SENNIT_INLINE void scan_part(Rule& rule, const States& states, const Step& step, const Sequence& sequence,
+                             Part part, float* locals) {
+  const StateTable table{sequence.tables[states.track]};
   constexpr int kSlice = Rule::kSlice;
   const int64_t key_dim = rule.key_dim;
   for (const Chunk* chunk = step.chunks + sequence.first_chunk;; ++chunk) {
@@ -78,8 +87,9 @@ SENNIT_INLINE void scan_part(Rule& rule, const Tensor& slots, bool packed, const
     for (int column = 0; column < part.width; column += kSlice) {
       const int width = least(kSlice, part.width - column);
       const int64_t offset =
-          part.head * key_dim * rule.value_dim + (part.first_column + column) * (packed ? key_dim : 1);
-      const StoredSlice<kSlice> stored{slots, int(key_dim), width, offset, packed ? width : rule.value_dim};
+          part.head * key_dim * rule.value_dim + (part.first_column + column) * (states.packed ? key_dim : 1);
+      const StoredSlice<kSlice> stored{states, int(key_dim), width, offset,
+                                       states.packed ? width : rule.value_dim};
       float* const local = locals + column * key_dim;
       const float* from = chunk->offset ? local : stored.read(table.source(), local);
       int next = table.first_store_after(chunk->offset);
@@ -99,8 +109,7 @@ SENNIT_INLINE void scan_part(Rule& rule, const Tensor& slots, bool packed, const
 }
 
 template <class Rule>
-SENNIT_INLINE void scan(Rule& rule, const Tensor& slots, int track, bool packed, const Step& step,
-                        Worker& worker, Scratch scratch) {
+SENNIT_INLINE void scan(Rule& rule, const States& states, const Step& step, Worker& worker, Scratch scratch) {
   const int64_t heads = rule.heads, sequences = step.num_sequences;
   int width = kPartColumns;
   while (width > Rule::kSlice && heads * ceil_div(rule.value_dim, width) < worker.count()) width /= 2;
@@ -110,7 +119,7 @@ SENNIT_INLINE void scan(Rule& rule, const Tensor& slots, int track, bool packed,
     const Sequence& sequence = step.sequences[item / (heads * parts)];
     const int first = item % parts * width;
     const Part part{int(item / parts % heads), first, int(least(width, rule.value_dim - first))};
-    scan_part(rule, slots, packed, step, sequence, {sequence.tables[track]}, part, locals);
+    scan_part(rule, states, step, sequence, part, locals);
   });
 }
 

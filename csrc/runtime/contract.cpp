@@ -57,11 +57,12 @@ void Contract::require_pages(const Tensor& pages, const PageLayout& layout, int 
     paged_tracks_.push_back(need);
 }
 
-void Contract::require_states(const Tensor& states, int64_t floats, int track) {
+void Contract::require_states(const Tensor& states, int64_t floats, int track, const Tensor& sources) {
   require_body();
   require(states.dtype == DType::kFloat32 && states.columns == floats && track >= 0,
           "states must be rows of ", floats, " floats on a track");
-  const StateTrack need{track, states.rows};
+  require_optional_floats("sources", sources, 0, floats);
+  const StateTrack need{track, sources ? sources.rows : states.rows, states.rows};
   if (std::find(state_tracks_.begin(), state_tracks_.end(), need) == state_tracks_.end())
     state_tracks_.push_back(need);
 }
@@ -172,7 +173,7 @@ void Contract::add(const DeltaRule& op) {
           " value heads; expected a multiple of the ", op.key_heads, " key heads");
   const int64_t key_dim = op.keys.columns / op.key_heads, value_dim = op.values.columns / heads;
   require(key_dim <= kMaxHeadDim, "the keys have ", key_dim, " channels; the limit is ", kMaxHeadDim);
-  require_states(op.states, heads * key_dim * value_dim, op.track);
+  require_states(op.states, heads * key_dim * value_dim, op.track, op.sources);
   require_rows("queries", op.queries, op.key_heads * key_dim);
   require_rows("keys", op.keys, op.key_heads * key_dim);
   require_rows("values", op.values, heads * value_dim);

@@ -36,6 +36,7 @@ class Contract {
 
   struct StateTrack {
     int track;
+    int64_t num_sources;
     int64_t num_slots;
     bool operator==(const StateTrack&) const = default;
   };
@@ -44,7 +45,7 @@ class Contract {
   void require_rows(const char* name, const Tensor& tensor, int64_t columns) const;
   void require_float32_rows(const char* name, const Tensor& tensor, int64_t columns) const;
   void require_pages(const Tensor& pages, const PageLayout& layout, int track, Window window);
-  void require_states(const Tensor& states, int64_t floats, int track);
+  void require_states(const Tensor& states, int64_t floats, int track, const Tensor& sources = {});
   void require_body() const;
   void check_pages(const Sequence& sequence, int index) const;
   void check_states(const Sequence& sequence, int index) const;

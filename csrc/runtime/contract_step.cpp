@@ -38,8 +38,8 @@ void Contract::check_states(const Sequence& sequence, int index) const {
     require(need.track < sequence.num_tables && sequence.tables[need.track].size % 2 == 1, "sequence ", index,
             " has no state table");
     const StateTable table{sequence.tables[need.track]};
-    require(table.source() >= kNoSlot && table.source() < need.num_slots, "sequence ", index,
-            " starts from slot ", table.source(), "; the cache has ", need.num_slots);
+    require(table.source() >= kNoSlot && table.source() < need.num_sources, "sequence ", index,
+            " starts from slot ", table.source(), "; the cache has ", need.num_sources);
     for (int store = 0, earliest = 1; store < table.num_stores(); earliest = table.offset(store++)) {
       const int slot = table.slot(store);
       require(slot >= 0 && slot < need.num_slots, "sequence ", index, " names slot ", slot,

@@ -8,6 +8,7 @@ from sennit.errors import CheckpointError, GenerationError, InvalidArgumentError
 if TYPE_CHECKING:
     from sennit.engine.outputs import CompletionOutput, Delta, Logprob, RequestOutput
     from sennit.engine.params import SamplingParams
+    from sennit.engine.structured import StructuredOutputsParams
     from sennit.llm import LLM
 
 __version__ = "0.1.0"
@@ -22,12 +23,14 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "SennitError",
+    "StructuredOutputsParams",
 ]
 
 # Imported on first use, so that `sennit --help` doesn't load the engine.
 _HOMES = {
     "LLM": "llm",
     "SamplingParams": "engine.params",
+    "StructuredOutputsParams": "engine.structured",
     **dict.fromkeys(("CompletionOutput", "Delta", "Logprob", "RequestOutput"), "engine.outputs"),
 }
 

@@ -261,6 +261,7 @@ class Plan:
         lower_bound: float = 0.0,
         beta_range: float = 0.0,
         packed: bool = True,
+        sources: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
     ) -> None: ...
     def mamba_scan(
         self,

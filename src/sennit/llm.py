@@ -163,11 +163,8 @@ class LLM:
 
     def token_cost(self, context_length: int) -> Cost:
         work = self._work
-        attention = sum(
-            flops * min(context_length, window or context_length) for flops, window in work.attention
-        )
         cache_bytes = sum(group.bytes_for(context_length) for group in self._layout.groups)
-        return Cost(work.weight_bytes, cache_bytes, work.flops + attention, work.head_flops)
+        return Cost(work.weight_bytes, cache_bytes, work.token_flops(context_length), work.head_flops)
 
     @contextmanager
     def profile(self) -> Iterator[dict[str, float]]:

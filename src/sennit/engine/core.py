@@ -8,6 +8,7 @@ from typing import Any
 from sennit import validation as check
 from sennit.checkpoint import TensorSource
 from sennit.engine.loader import LoadedModel
+from sennit.engine.pacer import Pacer
 from sennit.engine.request import Request, Sequence
 from sennit.engine.scheduler import Scheduler
 from sennit.errors import GenerationError
@@ -44,6 +45,7 @@ class EngineCore:
         )
         self._num_steps = self._num_prompt_tokens = self._num_computed_tokens = self._num_generated_tokens = 0
         self._step_seconds = 0.0
+        self._pacer = Pacer(model.work, options.max_step_seconds) if options.max_step_seconds else None
 
     @property
     def has_work(self) -> bool:
@@ -66,8 +68,13 @@ class EngineCore:
     def step(self, max_tokens: int | None = None) -> None:
         started = time.perf_counter()
         scheduler = self.scheduler
-        chunks = scheduler.schedule(max_tokens or self.model.options.max_num_batched_tokens)
+        max_tokens = max_tokens or self.model.options.max_num_batched_tokens
+        chunks = scheduler.schedule(
+            max_tokens if self._pacer is None else self._pacer.limit(scheduler, max_tokens)
+        )
         results = self.model.runner.run(chunks)
+        if self._pacer is not None:
+            self._pacer.observe(chunks, self.model.runner.num_outputs, time.perf_counter() - started)
         for chunk in chunks:
             scheduler.commit(chunk)
             self._num_computed_tokens += chunk.end - chunk.start

@@ -1,6 +1,7 @@
 """Checks a caller's prompts and parameters, and makes requests of them. Runs on the caller's thread."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,12 +10,23 @@ from sennit.engine.blueprint import Limits
 from sennit.engine.outputs import Delta
 from sennit.engine.params import SamplingParams
 from sennit.engine.request import Prompt, Request
+from sennit.engine.structured import Grammars
 from sennit.errors import CheckpointError, InvalidArgumentError
 from sennit.text import Tokenizer
 
 # No vocabulary has tokens this long on average, so longer text is refused without tokenizing it.
 _MAX_CHARACTERS_PER_TOKEN = 256
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty")
+
+
+# Each with the value at which it has no effect.
+_UNSUPPORTED_KEYS = {
+    "suppress_tokens": None,
+    "bad_words_ids": None,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "typical_p": 1,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +37,17 @@ class Intake:
     vocab_size: int
     limits: Limits
 
+    @functools.cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self.vocab_size, self.end_tokens)
+
     def default_params(self, **overrides: Any) -> SamplingParams:
         config = self.generation_config
+        for key, neutral in _UNSUPPORTED_KEYS.items():
+            if config.get(key) not in (None, [], neutral):
+                raise CheckpointError(
+                    f"generation_config.json sets {key}, which Sennit doesn't apply; remove it, or pass SamplingParams"
+                )
         values = {key: config[key] for key in _SAMPLING_KEYS if config.get(key) is not None}
         if config.get("do_sample") is False:
             values["temperature"] = 0.0
@@ -89,6 +110,13 @@ class Intake:
         length, context = len(prompt.token_ids), self.limits.max_model_len
         if length == context and params.max_tokens != 0:
             raise self._too_long(f"{length} tokens, which leaves no room for a reply")
+        if length + params.min_tokens > context:
+            raise self._too_long(f"{length} tokens, which leaves no room for min_tokens={params.min_tokens}")
+        constraint = None
+        if params.structured_outputs is not None:
+            constraint = self._grammars.compile(
+                params.structured_outputs, self.need_tokenizer("structured output")
+            )
         return Request(
             prompt,
             params,
@@ -96,6 +124,7 @@ class Intake:
             end_tokens=self.end_tokens,
             tokenizer=self.tokenizer,
             on_delta=on_delta,
+            constraint=constraint,
         )
 
     def _checked(self, token_ids: Any) -> list[int]:

@@ -53,6 +53,7 @@ class EngineOptions:
     max_num_batched_tokens: int = 512
     enable_prefix_caching: bool = True
     load_format: str = "auto"
+    max_step_seconds: float | None = None
 
     @classmethod
     def parse(cls, **options: Any) -> Self:
@@ -80,3 +81,7 @@ class EngineOptions:
             "max_num_batched_tokens", self.max_num_batched_tokens, 1, MAX_STEP_TOKENS
         )
         check.flag("enable_prefix_caching", self.enable_prefix_caching)
+        if self.max_step_seconds is not None:
+            self.max_step_seconds = check.number(
+                "max_step_seconds", self.max_step_seconds, 0, 3600, above=True
+            )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from sennit import validation as check
+from sennit.engine.structured import StructuredOutputsParams
 from sennit.errors import InvalidArgumentError
 
 MAX_SAMPLES = 4096
@@ -44,6 +45,8 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     logprobs_mode: str = "raw_logprobs"  # or "processed_logprobs": of the distribution that was sampled
 
+    structured_outputs: StructuredOutputsParams | None = None
+
     def __new__(cls, *args: Any, **options: Any) -> Self:
         known = [field.name for field in fields(cls)]
         for name in options.keys() - known:
@@ -73,6 +76,8 @@ class SamplingParams:
             if getattr(self, name) is not None:
                 setattr(self, name, check.integer(name, getattr(self, name), -1, MAX_TOP_LOGPROBS))
         check.choice("logprobs_mode", self.logprobs_mode, ("raw_logprobs", "processed_logprobs"))
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise check.refuse("structured_outputs", self.structured_outputs, "a StructuredOutputsParams")
         self._check_stops()
         self._check_bias()
 

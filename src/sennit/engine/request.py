@@ -13,6 +13,7 @@ from sennit import _native
 from sennit.cache.manager import Lease
 from sennit.engine.outputs import CompletionOutput, Delta, LogprobRow, RequestMetrics, RequestOutput
 from sennit.engine.params import SamplingParams
+from sennit.engine.structured import Constraint
 from sennit.text import Detokenizer, Tokenizer
 
 # Below this, 1 / temperature overflows fp32, and sampling is greedy in effect.
@@ -41,6 +42,7 @@ class Request:
         end_tokens: frozenset[int],
         tokenizer: Tokenizer | None,
         on_delta: Callable[[Delta], object] | None = None,
+        constraint: Constraint | None = None,
     ) -> None:
         self.prompt = prompt
         self.params = params
@@ -51,6 +53,7 @@ class Request:
         )
         self.tokenizer = tokenizer if params.detokenize else None
         self.on_delta = on_delta
+        self.constraint = constraint
         self.seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
         self.salt: Hashable = prompt.cache_salt
         self.future: Future[RequestOutput] = Future()
@@ -88,6 +91,7 @@ class Sequence:
         self.tokens = request.prompt.token_ids  # shared until `start`
         self.lease: Lease | None = None  # while running
         self.sampler: _native.Sampler | None = None  # once started, if it generates
+        self.constraint: Constraint | None = None  # likewise
         self.has_started = False
         self._pieces: list[str] = []
         self._detokenizer = (
@@ -100,6 +104,14 @@ class Sequence:
                 skip_special_tokens=params.skip_special_tokens,
                 strip_leading_space=request.prompt.is_chat,
             )
+        )
+
+    @property
+    def is_decoding(self) -> bool:
+        """It has begun its reply, and only its last token is still to compute."""
+        return (
+            self.lease is not None
+            and self.lease.num_computed + 1 == len(self.tokens) > self.request.num_prompt_tokens
         )
 
     @property
@@ -117,6 +129,7 @@ class Sequence:
         self.tokens = list(self.tokens)
         if request.max_length == request.num_prompt_tokens:
             return
+        self.constraint = request.constraint and request.constraint.copy()
         bias = params.logit_bias or {}
         self.sampler = _native.Sampler(
             self.tokens,
@@ -145,6 +158,8 @@ class Sequence:
         output.token_ids.append(token)
         if output.logprobs is not None and logprobs is not None:
             output.logprobs.append(logprobs)
+        if self.constraint is not None:
+            self.constraint.accept(token)
         is_stop_token = token in request.stop_tokens
         text = ""
         if detokenizer is not None and (not is_stop_token or request.params.include_stop_str_in_output):
@@ -157,6 +172,8 @@ class Sequence:
                 "stop",
                 token if token in (request.params.stop_token_ids or ()) else None,
             )
+        elif self.constraint is not None and self.constraint.is_complete:
+            reason = "stop"
         elif len(self.tokens) >= request.max_length:
             reason = "length"
         self.emit(text, [token], logprobs, reason)

@@ -20,6 +20,7 @@ class Runner:
     def __init__(self, recorder: Recorder, cache: CacheManager, threads: int, vocab_size: int) -> None:
         self.pool = _native.ThreadPool(threads)
         self.native_seconds = 0.0
+        self.num_outputs = 0  # rows of logits in the latest step
         self._plan = recorder.plan
         self._labels = recorder.labels
         self._pool_views = [pool.view() for pool in cache.pools]
@@ -32,7 +33,8 @@ class Runner:
         batch.clear()
         wanted = [self._add(chunk) for chunk in chunks]
         self.native_seconds += self._plan.run(self.pool, batch)
-        tokens = iter(batch.output_tokens())
+        outputs = batch.output_tokens()
+        tokens, self.num_outputs = iter(outputs), len(outputs)
         results: list[Result | None] = []
         for chunk, (scored, samples, logprobs) in zip(chunks, wanted, strict=True):
             failed = False
@@ -83,11 +85,12 @@ class Runner:
             scored = [LogprobRow(*row, request.tokenizer) for row in zip(values, ids, strict=True)]
         if sequence.sampler is None or end < len(sequence.tokens):
             return scored, False, None
+        allowed = None if sequence.constraint is None else sequence.constraint.allowed()
         if request.params.logprobs is None:
-            batch.sample(sequence.sampler)
+            batch.sample(sequence.sampler, allowed=allowed)
             return scored, True, None
         values, ids = self._logprob_arrays(1, request.params.logprobs)
-        batch.sample(sequence.sampler, 1, values, ids)
+        batch.sample(sequence.sampler, 1, values, ids, allowed)
         return scored, True, LogprobRow(values[0], ids[0], request.tokenizer)
 
     def _logprob_arrays(self, rows: int, num_top: int) -> tuple[Array, Array]:

@@ -93,9 +93,7 @@ class KvCache:
             softcap,
             partials=plan.workspace(PARTIAL_FLOATS),
         )
-        plan.work.attention.append(
-            (2 * queries.shape[1] // self._dims[0] * sum(self._dims), self._window.size)
-        )
+        plan.work.attention[self._window.size] += 2 * queries.shape[1] // self._dims[0] * sum(self._dims)
         return out
 
 

@@ -37,6 +37,10 @@ class KimiLinear(PreNormDecoder):
         super().__init__(config, max_model_len)
         self.require_settings(_FIXED)
         linear = config.section("linear_attn_config")
+        if "gate_lower_bound" in linear:
+            raise CheckpointError(
+                "linear_attn_config has gate_lower_bound; Sennit supports only Kimi Linear's unbounded gate"
+            )
         heads = linear.integer("num_heads", default=config.integer("linear_num_heads", default=32))
         dim = linear.integer("head_dim", default=config.integer("linear_head_dim", default=128))
         taps = linear.integer(

@@ -31,6 +31,7 @@ class Qwen35(Llama):
 
     def __init__(self, config: Config, max_model_len: int | None) -> None:
         super().__init__(config, max_model_len)
+        self.require_settings({"attn_output_gate": True})
         interval = config.integer("full_attention_interval")
         self.is_full = self.layer_flags(
             "layer_types",

@@ -202,16 +202,12 @@ class _States:
     ) -> tuple[Array, list[list[int]]]:
         """The kernel's slots, one per sequence and then one per chunk, and each sequence's table of them."""
         tables = [[_NO_SLOT if initial is None else index] for index in range(len(lengths))]
-        if initial is not None and not (self.want_final or self.want_intermediate):
-            return initial.astype(np.float32, copy=False), tables  # nothing is stored
         chunks = [
             (index, offset)
             for index, length in enumerate(lengths if self.want_intermediate else ())
             for offset in range(0, length, chunk_size)
         ]
         slots = np.empty((len(lengths) + len(chunks), *shape[1:]), np.float32)
-        if initial is not None:
-            slots[: len(lengths)] = initial
         for slot, (index, offset) in enumerate(chunks, len(lengths)):
             if offset:
                 tables[index] += offset, slot
@@ -220,8 +216,8 @@ class _States:
         for index, length in enumerate(lengths if self.want_final else ()):
             if length:
                 tables[index] += length, index
-            elif initial is None:
-                slots[index] = 0
+            else:
+                slots[index] = 0 if initial is None else initial[index]
         return slots, tables
 
 
@@ -282,6 +278,9 @@ def _delta_rule(
                 lower_bound,
                 beta_range,
                 packed=False,
+                sources=None
+                if initial is None
+                else rows(initial.astype(np.float32, copy=False), len(initial)),
             )
             for length, table in zip(lengths, tables, strict=True):
                 if length:

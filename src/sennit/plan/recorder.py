@@ -1,6 +1,6 @@
 """Records a model's forward pass, once, as a plan."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -25,7 +25,13 @@ class Work:
     weight_bytes: float = 0
     flops: float = 0
     head_flops: float = 0
-    attention: list[tuple[int, int | None]] = field(default_factory=list)  # FLOPs per key, and the window
+    attention: Counter[int | None] = field(default_factory=Counter)  # FLOPs per key, by window
+
+    def token_flops(self, context_length: int) -> float:
+        """Without the output head."""
+        return self.flops + sum(
+            flops * min(context_length, window or context_length) for window, flops in self.attention.items()
+        )
 
 
 class Recorder:
