@@ -68,6 +68,7 @@ void bind_batch(nb::module_& module) {
             batch.copy(batch.hold(pool), source, target);
           },
           "pool"_a, "source"_a, "target"_a)
+      .def("tap", &Batch::tap, "point"_a, "pages"_a)
       .def_prop_ro("num_chunk_tables", &Batch::num_chunk_tables)
       .def(
           "chunk_table",

@@ -68,6 +68,7 @@ void bind_plan(nb::module_& module) {
   nb::class_<HeldPlan> plan(module, "Plan");
   plan.def(nb::init<const Kernels&, int>(), "kernels"_a, "max_tokens"_a)
       .def("__len__", &Plan::size)
+      .def("set_condition", &Plan::set_condition, "point"_a.none())
       .def("begin_head", &Plan::begin_head, "max_outputs"_a)
       .def("set_profiling", &Plan::set_profiling, "on"_a)
       .def("seconds", &Plan::seconds)
@@ -120,6 +121,7 @@ void bind_plan(nb::module_& module) {
       "weigh_inputs"_a = false);
   def_op<Combine, A, A, Maybe, A, float>(plan, "combine", "sorted"_a, "places"_a, "weights"_a.none(), "out"_a,
                                          "scale"_a = 1.0);
+  def_op<StoreRows, A, A, int>(plan, "store_rows", "x"_a, "pages"_a, "point"_a);
   def_op<GatherOutputs, A, A>(plan, "gather_outputs", "x"_a, "out"_a);
   def_op<Sample, A>(plan, "sample", "logits"_a);
   def_op<Probe, A, DType, int64_t, A>(plan, "probe", "memory"_a, "dtype"_a, "rounds"_a, "operations"_a);

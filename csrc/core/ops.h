@@ -190,6 +190,13 @@ struct Combine {
   float scale;
 };
 
+// Copies the rows that the step's taps at `point` ask for. A page is kPageTokens plain rows of floats.
+struct StoreRows {
+  Tensor x;
+  Tensor pages;
+  int point;
+};
+
 // Copies the rows that the step's outputs name.
 struct GatherOutputs {
   Tensor x;
@@ -211,7 +218,8 @@ struct Probe {
 // clang-format off
 #define SENNIT_FOR_EACH_OP(X) \
   X(Pack) X(Embed) X(Linear) X(Norm) X(Map) X(RotaryTable) X(TemperatureTable) X(Rotate) X(WriteCache) \
-  X(Attention) X(Convolve) X(DeltaRule) X(MambaScan) X(Route) X(Combine) X(GatherOutputs) X(Sample) X(Probe)
+  X(Attention) X(Convolve) X(DeltaRule) X(MambaScan) X(Route) X(Combine) X(StoreRows) \
+  X(GatherOutputs) X(Sample) X(Probe)
 // clang-format on
 
 struct Kernels {

@@ -43,6 +43,14 @@ struct Sequence {
   int first_chunk = 0;
 };
 
+// Asks for a sequence's new rows at one point of the plan. The table starts at the first new row's page.
+// Rows beyond it, or in a negative page, aren't stored.
+struct Tap {
+  int sequence;
+  int point;
+  Table pages;
+};
+
 struct Sampling {
   float temperature = 1;
   float top_p = 1;
@@ -86,6 +94,8 @@ struct Step {
   Output* outputs = nullptr;
   int num_chunks = 0;  // the table exists only for plans with recurrent layers
   const Chunk* chunks = nullptr;
+  int num_taps = 0;
+  const Tap* taps = nullptr;
 };
 
 }  // namespace sennit

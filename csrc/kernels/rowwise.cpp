@@ -110,4 +110,19 @@ void run(const GatherOutputs& op, const Step& step, Worker& worker) {
   });
 }
 
+void run(const StoreRows& op, const Step& step, Worker& worker) {
+  worker.split(step.num_taps * int64_t{worker.count()}, [&](int64_t item) {
+    const Tap& tap = step.taps[item % step.num_taps];
+    if (tap.point != op.point) return;
+    const Sequence& sequence = step.sequences[tap.sequence];
+    const int64_t share = item / step.num_taps, end = sequence.num_rows * (share + 1) / worker.count();
+    for (int64_t row = sequence.num_rows * share / worker.count(); row < end; ++row) {
+      const int64_t token = sequence.start % kPageTokens + row, page = token / kPageTokens;
+      if (page >= tap.pages.size || tap.pages.entries[page] < 0) continue;
+      std::memcpy(op.pages.row<float>(tap.pages.entries[page]) + token % kPageTokens * op.x.columns,
+                  op.x.row(sequence.first_row + row), op.x.columns * sizeof(float));
+    }
+  });
+}
+
 }  // namespace sennit::SENNIT_ISA

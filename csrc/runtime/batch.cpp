@@ -30,7 +30,7 @@ const Sampling* Sampler::view() {
 void Batch::clear() {
   const auto clear_all = [](auto&... lists) { (lists.clear(), ...); };
   clear_all(sequences_, tokens_, positions_, row_sequences_, table_entries_, tables_, outputs_, sources_,
-            copies_, chunks_);
+            copies_, chunks_, taps_, tap_entries_);
 }
 
 void Batch::add_sequence(const std::vector<int32_t>& tokens, int start,
@@ -90,6 +90,12 @@ void Batch::sample(std::shared_ptr<Sampler> sampler, int count, Tensor logprobs,
   }
 }
 
+void Batch::tap(int point, const std::vector<int32_t>& pages) {
+  require(!sequences_.empty(), "add a sequence before its taps");
+  taps_.push_back({int(sequences_.size()) - 1, point, {nullptr, int(pages.size())}});
+  tap_entries_.insert(tap_entries_.end(), pages.begin(), pages.end());
+}
+
 void Batch::copy(Tensor pool, int64_t source, int64_t target) {
   require(std::min(source, target) >= 0 && std::max(source, target) < pool.rows && source != target,
           "a copy needs two different rows of the pool");
@@ -112,6 +118,8 @@ Step Batch::view(bool with_chunks) {
   if (with_chunks) build_chunk_table();
   const int32_t* entries = table_entries_.data();
   for (Table& table : tables_) table.entries = std::exchange(entries, entries + table.size);
+  entries = tap_entries_.data();
+  for (Tap& tap : taps_) tap.pages.entries = std::exchange(entries, entries + tap.pages.size);
   const Table* tables = tables_.data();
   for (Sequence& sequence : sequences_) sequence.tables = std::exchange(tables, tables + sequence.num_tables);
   for (size_t i = 0; i < outputs_.size(); ++i) {
@@ -125,7 +133,9 @@ Step Batch::view(bool with_chunks) {
           .row_sequences = row_sequences_.data(),
           .outputs = outputs_.data(),
           .num_chunks = int(chunks_.size()),
-          .chunks = chunks_.data()};
+          .chunks = chunks_.data(),
+          .num_taps = int(taps_.size()),
+          .taps = taps_.data()};
 }
 
 void Batch::check_outputs(int vocab_size) const {

@@ -38,6 +38,9 @@ class Batch {
   void score(int first, const std::vector<int32_t>& targets, Tensor logprobs, Tensor ids);
   void sample(std::shared_ptr<Sampler> sampler, int count, Tensor logprobs, Tensor ids, Tensor allowed);
 
+  // Asks for the last sequence's rows at a tap point.
+  void tap(int point, const std::vector<int32_t>& pages);
+
   // Copies one row of a pool to another before the step.
   void copy(Tensor pool, int64_t source, int64_t target);
 
@@ -69,6 +72,8 @@ class Batch {
   std::vector<Output> outputs_;
   std::vector<Source> sources_;
   std::vector<Copy> copies_;
+  std::vector<Tap> taps_;
+  std::vector<int32_t> tap_entries_;
   std::vector<Chunk> chunks_;
   int64_t num_chunk_tables_ = 0;
 };

@@ -226,6 +226,13 @@ void Contract::add(const Combine& op) {
   require_optional_floats("weights", op.weights, max_rows_, op.places.columns);
 }
 
+void Contract::add(const StoreRows& op) {
+  require_body();
+  require_float32_rows("x", op.x, op.x.columns);
+  require_shape("pages", op.pages, DType::kFloat32, 0, kPageTokens * op.x.columns);
+  require(tap_pages_.emplace(op.point, op.pages.rows).second, "the plan already has tap point ", op.point);
+}
+
 void Contract::add(const GatherOutputs& op) {
   require(in_head_, "outputs exist only in the head");
   require_rows("out", op.out, op.out.columns);

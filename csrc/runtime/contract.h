@@ -3,6 +3,7 @@
 #pragma once
 
 #include <limits>
+#include <map>
 #include <vector>
 
 #include "core/ops.h"
@@ -59,7 +60,8 @@ class Contract {
   int num_logits_ = 0;
   std::vector<PagedTrack> paged_tracks_;
   std::vector<StateTrack> state_tracks_;
-  Route route_{};  // the latest, whose tables the ops after it can trust
+  std::map<int, int64_t> tap_pages_;  // by point
+  Route route_{};                     // the latest, whose tables the ops after it can trust
 };
 
 }  // namespace sennit

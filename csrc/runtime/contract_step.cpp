@@ -16,6 +16,15 @@ void Contract::check(const Step& step) const {
     check_pages(step.sequences[index], index);
     check_states(step.sequences[index], index);
   }
+  for (int index = 0; index < step.num_taps; ++index) {
+    const Tap& tap = step.taps[index];
+    const auto found = tap_pages_.find(tap.point);
+    require(found != tap_pages_.end(), "the plan has no tap point ", tap.point);
+    for (int page = 0; page < tap.pages.size; ++page) {
+      require(tap.pages.entries[page] < found->second, "a tap names page ", tap.pages.entries[page],
+              "; the cache has ", found->second);
+    }
+  }
 }
 
 void Contract::check_pages(const Sequence& sequence, int index) const {

@@ -1,7 +1,9 @@
 // A flat list of kernel calls on fixed buffers, replayed once a step.
 #pragma once
 
+#include <algorithm>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "runtime/batch.h"
@@ -25,6 +27,9 @@ class Plan {
   SENNIT_FOR_EACH_OP(SENNIT_ADD)
 #undef SENNIT_ADD
 
+  // Ops added from now on run only in steps that have a tap at `point`. Without a point, in all steps.
+  void set_condition(std::optional<int> point) { condition_ = point; }
+
   void begin_head(int max_outputs);
   int size() const { return body_.size() + head_.size(); }
 
@@ -41,15 +46,18 @@ class Plan {
   template <class Op>
   void append(const Op& op, void (*kernel)(const Op&, const Step&, Worker&)) {
     contract_.add(op);
-    (max_outputs_ ? head_ : body_).push_back([op, kernel](const Step& step, Worker& worker) {
-      kernel(op, step, worker);
-    });
+    (max_outputs_ ? head_ : body_)
+        .push_back([op, kernel, point = condition_](const Step& step, Worker& worker) {
+          const auto is_here = [&](const Tap& tap) { return tap.point == *point; };
+          if (!point || std::any_of(step.taps, step.taps + step.num_taps, is_here)) kernel(op, step, worker);
+        });
   }
 
   const Kernels& kernels_;
   Contract contract_;
   std::vector<Call> body_, head_;
   int max_outputs_ = 0;
+  std::optional<int> condition_;
   std::vector<double> seconds_;
 };
 

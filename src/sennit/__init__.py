@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sennit.errors import CheckpointError, GenerationError, InvalidArgumentError, SennitError
 
 if TYPE_CHECKING:
+    from sennit.engine.connectors import HiddenStatesParams
     from sennit.engine.outputs import CompletionOutput, Delta, Logprob, RequestOutput
     from sennit.engine.params import SamplingParams
     from sennit.engine.structured import StructuredOutputsParams
@@ -18,6 +19,7 @@ __all__ = [
     "CompletionOutput",
     "Delta",
     "GenerationError",
+    "HiddenStatesParams",
     "InvalidArgumentError",
     "Logprob",
     "RequestOutput",
@@ -29,6 +31,7 @@ __all__ = [
 # Imported on first use, so that `sennit --help` doesn't load the engine.
 _HOMES = {
     "LLM": "llm",
+    "HiddenStatesParams": "engine.connectors",
     "SamplingParams": "engine.params",
     "StructuredOutputsParams": "engine.structured",
     **dict.fromkeys(("CompletionOutput", "Delta", "Logprob", "RequestOutput"), "engine.outputs"),

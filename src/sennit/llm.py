@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from sennit import validation as check
 from sennit.checkpoint import Checkpoint
+from sennit.engine.connectors import Connector, HiddenStatesParams
 from sennit.engine.core import EngineCore, Stats
 from sennit.engine.intake import Intake
 from sennit.engine.loader import load_model
@@ -19,6 +20,7 @@ from sennit.engine.options import EngineOptions
 from sennit.engine.outputs import Delta, RequestOutput
 from sennit.engine.params import SamplingParams
 from sennit.engine.request import Prompt, Request
+from sennit.engine.taps import TapPlanner
 from sennit.engine.thread import EngineThread
 from sennit.text import Tokenizer, end_token_ids
 
@@ -79,8 +81,18 @@ class LLM:
         end_tokens = frozenset(
             token for token in end_token_ids(checkpoint, tokenizer) if token < self.vocab_size
         )
+        decoder = loaded.decoder
+        self.num_layers, self.hidden_size = decoder.num_layers, decoder.hidden_size
+        tap_planner = TapPlanner(
+            loaded.cache.layout,
+            loaded.limits.budget_bytes,
+            options.max_num_batched_tokens,
+            self.num_layers,
+            self.hidden_size,
+            self.dtype,
+        )
         self._intake = Intake(
-            tokenizer, end_tokens, checkpoint.generation_config, self.vocab_size, loaded.limits
+            tokenizer, end_tokens, checkpoint.generation_config, self.vocab_size, loaded.limits, tap_planner
         )
         self._work, self._layout = loaded.work, loaded.cache.layout
         self._engine = EngineThread(EngineCore(loaded))
@@ -146,6 +158,19 @@ class LLM:
                 request.future.result()
 
         return follow()
+
+    def hidden_states(
+        self,
+        prompts: PromptLike | Sequence[PromptLike],
+        layers: Sequence[int | str] = (-1,),
+        *,
+        pooling: str | None = None,
+        connector: Connector | None = None,
+    ) -> list[Any]:
+        """For each prompt a float32 array [tokens, layers, hidden], or what `connector` makes of the rows."""
+        wanted = HiddenStatesParams(layers=layers, pooling=pooling, connector=connector)
+        outputs = self.generate(prompts, SamplingParams(max_tokens=0, hidden_states=wanted))
+        return [output.outputs[0].hidden_states for output in outputs]
 
     def default_sampling_params(self, **overrides: Any) -> SamplingParams:
         """What a call without parameters uses: the model's generation_config, and no limit on length."""

@@ -47,7 +47,7 @@ def budget_for(llm, num_tokens):
 
 
 def fill_with_nan(core):
-    for pool in core.model.cache.pools:
+    for pool in core.model.cache.budget.pools:
         pool.view().fill(0xFF)
 
 
@@ -57,6 +57,8 @@ def assert_same_start(output, expected):
         length = len(sample.token_ids) if sample.finish_reason == "abort" else None
         assert sample.token_ids == solo.token_ids[:length]
         assert bits(sample.logprobs) == bits(solo.logprobs[:length])
+        if output.finished and solo.hidden_states is not None:
+            assert sample.hidden_states.tobytes() == solo.hidden_states.tobytes()
     if expected.prompt_logprobs is not None:
         length = None if output.finished else len(output.prompt_logprobs)
         assert bits(output.prompt_logprobs[1:]) == bits(expected.prompt_logprobs[1:length])
@@ -85,7 +87,7 @@ def test_any_schedule_gives_the_bits_of_solo_runs(family, isa, dtype, seed, open
         engine.on_engine(busy, fill_with_nan)
         engine.on_engine(busy, lambda core, requests=requests: engine.churn(core, requests, rng))
         for request, alone in zip(requests, expected, strict=True):
-            assert request.future.cancelled() or request.future.result(timeout=0).finished
+            assert request.future.cancelled() or request.future.result(timeout=10).finished
             assert_same_start(request.output, alone)
 
         pools = engine.on_engine(busy, lambda core: core.model.cache.pools)

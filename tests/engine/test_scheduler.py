@@ -45,7 +45,12 @@ class SimulatedRunner:
         for chunk, rows in zip(chunks, expected, strict=True):
             assert [self._page(chunk, at)[at % PAGE_TOKENS] for at in range(chunk.end)] == rows
         return [
-            (rows[-1] % VOCAB_SIZE if chunk.end == len(chunk.sequence.tokens) else None, None)
+            (
+                rows[-1] % VOCAB_SIZE
+                if chunk.sequence.sampler and chunk.end == len(chunk.sequence.tokens)
+                else None,
+                None,
+            )
             for chunk, rows in zip(chunks, expected, strict=True)
         ]
 

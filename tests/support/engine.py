@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from sennit import SamplingParams
+from sennit import HiddenStatesParams, SamplingParams
 from tests.support.families import VOCAB_SIZE
 
 MAX_PROMPT_TOKENS, MAX_REPLY_TOKENS = 130, 30
@@ -26,15 +26,19 @@ def random_jobs(rng, count):
         earlier = rng.choice(jobs)[0] if jobs else []
         shared = rng.choice([[], earlier, earlier, earlier[: rng.randint(0, len(earlier))]])
         num_new = max(rng.choice([0, 1, rng.randint(2, 20), rng.randint(20, 100)]), not shared)
+        taps = HiddenStatesParams(
+            layers=rng.choice([[1], [1], [-1, 1], ["norm", 0]]), include_output_tokens=rng.random() < 0.5
+        )
         params = SamplingParams(
             n=rng.choice([1, 1, 1, 3]),
-            max_tokens=rng.randint(1, MAX_REPLY_TOKENS),
+            max_tokens=max(rng.randint(-4, MAX_REPLY_TOKENS), 0),
             temperature=rng.choice([0, 0.7, 1]),
             top_p=rng.choice([1, 0.9]),
             frequency_penalty=rng.choice([0, 0.5]),
             seed=seed,
             logprobs=-1,
             prompt_logprobs=rng.choice([None, None, None, -1]),
+            hidden_states=rng.choice([None, None, taps]),
         )
         jobs.append(((shared + rng.choices(range(VOCAB_SIZE), k=num_new))[:MAX_PROMPT_TOKENS], params))
     return jobs
@@ -62,5 +66,5 @@ def assert_nothing_is_held(core):
     cache = core.model.cache
     assert not core.has_work
     cache.evict_all()
-    assert [pool.num_live for pool in cache.pools] == [0] * len(cache.pools)
+    assert not any(pool.num_live for pool in cache.budget.pools)
     assert cache.budget.live_slabs == 0

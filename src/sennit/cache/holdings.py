@@ -48,6 +48,7 @@ class Pages(Holding):
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
         self._borrowed: int | None = None  # a shared page that the next token falls into
+        self._num_dropped = 0
 
     def resume(self, position: int, units: list[int]) -> None:
         self.table = [self.pool.retain(unit) for unit in units]
@@ -71,6 +72,12 @@ class Pages(Holding):
 
     def units(self) -> list[int]:
         return [unit for unit in (*self.table, self._borrowed) if unit is not None and unit != NO_UNIT]
+
+    def _drop_before(self, page: int) -> None:
+        while self._num_dropped < page:
+            self.pool.release(self.table[self._num_dropped])
+            self.table[self._num_dropped] = NO_UNIT
+            self._num_dropped += 1
 
 
 class StateSlot(Holding):
@@ -129,7 +136,6 @@ class WindowPages(Pages):
     def __init__(self, pool: Pool, first_key: Callable[[int], int]) -> None:
         super().__init__(pool)
         self._first_key = first_key
-        self._num_dropped = 0
 
     def resume(self, position: int, units: list[int]) -> None:
         super().resume(position, units)
@@ -141,10 +147,7 @@ class WindowPages(Pages):
 
     def advance(self, position: int) -> None:
         super().advance(position)
-        while self._num_dropped < self._first_page(position):
-            self.pool.release(self.table[self._num_dropped])
-            self.table[self._num_dropped] = NO_UNIT
-            self._num_dropped += 1
+        self._drop_before(self._first_page(position))
 
     def capture(self, position: int, allocate: Allocate) -> list[int] | None:
         pages = self.table[self._first_page(position) : -(-position // PAGE_TOKENS)]
@@ -152,3 +155,24 @@ class WindowPages(Pages):
 
     def _first_page(self, position: int) -> int:
         return self._first_key(position) // PAGE_TOKENS
+
+
+class TapPages(Pages):
+    """Rows that are stored but never attended to, in pages `first` up to `end`. Once full, a page is the tree's."""
+
+    def __init__(self, pool: Pool, first: int, end: int) -> None:
+        super().__init__(pool)
+        self.table = [NO_UNIT] * first
+        self._num_dropped, self._end = first, end
+
+    def resume(self, position: int, units: list[int]) -> None:
+        self.table += [self.pool.retain(unit) for unit in units]
+        if units and position < len(self.table) * PAGE_TOKENS:
+            self._borrowed = self.table.pop()
+
+    def reserve(self, start: int, end: int, horizon: int, allocate: Allocate) -> bool:
+        return super().reserve(start, end, min(end, self._end * PAGE_TOKENS), allocate)
+
+    def advance(self, position: int) -> None:
+        super().advance(position)
+        self._drop_before(min(position // PAGE_TOKENS, self._end))

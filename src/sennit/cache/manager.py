@@ -4,13 +4,20 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from sennit._native import PAGE_TOKENS
-from sennit.cache.holdings import Holding
+from sennit.cache.holdings import Holding, TapPages
 from sennit.cache.pool import Budget, Pool
 from sennit.cache.specs import CacheLayout
 from sennit.cache.tree import Node, PrefixTree, Snapshot
 
 # Recomputing fewer tokens than this is cheaper than a snapshot, or than waiting for another request.
 MIN_SHARED_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class TapRange:
+    points: frozenset[int]
+    first_page: int
+    end_page: int
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +31,10 @@ class Lease:
     # Positions where a snapshot would be useful, and whether each is a fork.
     snapshot_points: dict[int, bool] = field(default_factory=dict)
     captures: list[tuple[int, Snapshot]] = field(default_factory=list)  # that the reserved step will fill
+    taps: dict[int, TapPages] = field(default_factory=dict)  # by point
+
+    def all_holdings(self) -> list[Holding]:
+        return [*self.holdings, *self.taps.values()] if self.taps else self.holdings
 
 
 def sequence_bytes(layout: CacheLayout, budget: Budget, num_tokens: int, step_tokens: int) -> int:
@@ -36,6 +47,7 @@ class CacheManager:
         self.layout = layout
         self.budget = Budget(budget_bytes)
         self.pools = [Pool(self.budget, group.unit_bytes) for group in layout.groups]
+        self.tap_pool = Pool(self.budget, layout.tap_page_bytes)
         holdings = self._new_holdings()
         self._snapshot_tracks = [track for track, holding in enumerate(holdings) if holding.needs_snapshot]
         self._paged_tracks = [track for track, holding in enumerate(holdings) if not holding.needs_snapshot]
@@ -44,19 +56,29 @@ class CacheManager:
 
     def reset(self) -> None:
         """Forget everything. Open leases become invalid."""
-        for pool in self.pools:
+        for pool in self.budget.pools:
             pool.reset()
         self.budget.live_slabs = 0
         # Where resuming takes a snapshot, pages beyond the last one save nothing.
-        self._tree = PrefixTree(self.pools, 0.0 if self._snapshot_tracks else 1 / self._token_bytes)
+        page_worth = 0.0 if self._snapshot_tracks else 1 / self._token_bytes
+        tap_worth = 1 / (self._token_bytes + self.layout.tap_page_bytes / PAGE_TOKENS)
+        self._tree = PrefixTree(
+            self.pools, page_worth, [self.tap_pool] * self.layout.num_tap_points, tap_worth
+        )
 
-    def open(self, tokens: list[int], salt: Hashable, limit: int) -> Lease:
+    def open(self, tokens: list[int], salt: Hashable, limit: int, taps: TapRange | None = None) -> Lease:
         """A lease that starts after the longest usable cached prefix, of at most `limit` tokens."""
         root = self._tree.root(salt)
         lease = Lease(tokens, self._new_holdings(), root)
         path, length = self._tree.match(root, tokens, limit)
+        matched = length
+        if taps is not None:
+            lease.taps = {
+                point: TapPages(self.tap_pool, taps.first_page, taps.end_page) for point in taps.points
+            }
+            del path[self._count_with_rows(path, taps) :]
+            length = min(length, path[-1].end if path else 0)
         if self._snapshot_tracks:
-            matched = length
             while path and (path[-1].snapshot is None or path[-1].end > matched):
                 path.pop()
             length = path[-1].end if path else 0
@@ -64,7 +86,7 @@ class CacheManager:
                 lease.snapshot_points[matched] = True
         if path:
             path[-1] = self._tree.split(path[-1], length)
-            self._resume(lease, path)
+            self._resume(lease, path, taps)
             self._tree.unpin(root)
         return lease
 
@@ -81,7 +103,7 @@ class CacheManager:
 
     def reserve(self, lease: Lease, end: int, horizon: int) -> bool:
         """Make room to compute up to `end`, evicting if need be. Pages are reserved up to `horizon`."""
-        for holding in lease.holdings:
+        for holding in lease.all_holdings():
             if not holding.reserve(lease.num_computed, end, horizon, self._allocate):
                 return False
         return True
@@ -98,7 +120,7 @@ class CacheManager:
         lease.num_computed = end
         if publish or lease.captures or end // PAGE_TOKENS > lease.node.end // PAGE_TOKENS:
             self._publish(lease)
-        for holding in lease.holdings:
+        for holding in lease.all_holdings():
             holding.advance(end)
 
     def close(self, lease: Lease, *, keep: bool = True) -> None:
@@ -106,7 +128,7 @@ class CacheManager:
         if keep and lease.num_computed:
             self._capture(lease, lease.num_computed, False)
             self._publish(lease)
-        for holding in lease.holdings:
+        for holding in lease.all_holdings():
             holding.release()
         self._tree.unpin(lease.node)
 
@@ -125,12 +147,29 @@ class CacheManager:
             pass
         return unit
 
-    def _resume(self, lease: Lease, path: list[Node]) -> None:
+    def _count_with_rows(self, path: list[Node], taps: TapRange) -> int:
+        """How many of the nodes can be skipped, because they hold the rows that are asked for."""
+        tracks = {len(self.pools) + point for point in taps.points}
+        for index, node in enumerate(path):
+            if (
+                taps.first_page <= node.start // PAGE_TOKENS < taps.end_page
+                and not tracks <= node.pages.keys()
+            ):
+                return index
+        return len(path)
+
+    def _resume(self, lease: Lease, path: list[Node], taps: TapRange | None) -> None:
         last = lease.node = self._tree.pin(path[-1])
         lease.num_computed = last.end
         page_ends = [node for node in path if node.end % PAGE_TOKENS == 0 or node is last]
         for track in self._paged_tracks:
             lease.holdings[track].resume(last.end, [node.pages[track] for node in page_ends])
+        if taps is not None:
+            holders = page_ends[taps.first_page : taps.end_page]
+            for point, holding in lease.taps.items():
+                holding.resume(last.end, [node.pages[len(self.pools) + point] for node in holders])
+            for node in path:
+                self._tree.touch(node)
         if last.snapshot is not None:
             for track, units in last.snapshot.units.items():
                 lease.holdings[track].resume(last.end, units)
@@ -153,6 +192,7 @@ class CacheManager:
 
     def _publish(self, lease: Lease) -> None:
         tables = {track: lease.holdings[track].table for track in self._paged_tracks}
+        tables.update((len(self.pools) + point, holding.table) for point, holding in lease.taps.items())
         for position, snapshot in lease.captures:
             lease.node = self._tree.extend(lease.node, lease.tokens, position, tables)
             self._file(lease.node, snapshot)

@@ -116,6 +116,12 @@ class CacheLayer:
 @dataclass
 class CacheLayout:
     groups: list[CacheGroup] = field(default_factory=list)
+    # Taps are a store-only group apart from these. Requests choose their layers, so its unit is one layer's page.
+    num_tap_points: int = 0
+    tap_page_bytes: int = PAGE_TOKENS
+
+    def declare_taps(self, num_points: int, row_bytes: int) -> None:
+        self.num_tap_points, self.tap_page_bytes = num_points, PAGE_TOKENS * row_bytes
 
     def declare(self, spec: CacheSpec) -> CacheLayer:
         specs = [group.spec for group in self.groups]

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sennit._native import PAGE_TOKENS
+from sennit.cache.holdings import NO_UNIT
 from sennit.cache.pool import Pool
 
 
@@ -57,9 +58,13 @@ class PrefixTree:
     rises to each evicted entry's rank. So recent entries stay, and valuable ones stay longer.
     """
 
-    def __init__(self, pools: Sequence[Pool], page_worth: float) -> None:
-        self._pools = pools  # by track
-        self._page_worth = page_worth
+    def __init__(
+        self, pools: Sequence[Pool], page_worth: float, tap_pools: Sequence[Pool], tap_worth: float
+    ) -> None:
+        """Taps' tracks follow the others. A node may lack their pages, and can lose them while it stays."""
+        self._pools = [*pools, *tap_pools]  # by track
+        self._first_tap = len(pools)
+        self._page_worth, self._tap_worth = page_worth, tap_worth
         self._top = Node(None, None, [], 0, pins=1)
         self._floor = 0.0
         self._serial = itertools.count(1)
@@ -94,7 +99,7 @@ class PrefixTree:
             elif run != child.tokens:
                 child = self.split(child, node.end + common_length(run, child.tokens))
             for track, table in tables.items():
-                if track not in child.pages:
+                if track not in child.pages and page_index < len(table) and table[page_index] != NO_UNIT:
                     self._adopt(child, track, table[page_index])
             node = child
         self.pin(node)
@@ -112,6 +117,7 @@ class PrefixTree:
         node.parent.children[node.key] = upper
         node.parent, node.key, node.tokens = upper, node.tokens[cut], node.tokens[cut:]
         upper.children[node.key] = node
+        self._enqueue(upper)
         return upper
 
     def pin(self, node: Node) -> Node:
@@ -134,13 +140,16 @@ class PrefixTree:
         self._enqueue(node)
 
     def evict(self) -> bool:
-        """Drop the lowest-ranked snapshot or leaf. False if there is none."""
+        """Drop the lowest-ranked tap pages, snapshot or leaf. False if there is none."""
         while self._queue:
             rank, _, ticket, node = heapq.heappop(self._queue)
             if ticket != node.ticket or not self._is_evictable(node):
                 continue
             self._floor = max(self._floor, rank)
-            if node.snapshot is None:
+            if tracks := self._tap_tracks(node):
+                self.release({track: [node.pages.pop(track)] for track in tracks})
+                self._enqueue(node)
+            elif node.snapshot is None:
                 self._remove(node)
             else:
                 self._drop_snapshot(node)
@@ -155,7 +164,7 @@ class PrefixTree:
             nodes.extend(node.children.values())
         for node in reversed(nodes):
             self._drop_snapshot(node)
-            if self._is_evictable(node) and node.parent is not None:
+            if not (node.children or node.pins) and node.parent is not None:
                 self._remove(node)
 
     def release(self, units: Mapping[int, list[int]]) -> None:
@@ -171,9 +180,14 @@ class PrefixTree:
             holder.pages[track] = pool.retain(page)
             if previous is not None:
                 pool.release(previous)
+            elif track >= self._first_tap:
+                self.touch(holder)
+
+    def _tap_tracks(self, node: Node) -> list[int]:
+        return [track for track in node.pages if track >= self._first_tap]
 
     def _is_evictable(self, node: Node) -> bool:
-        return node.snapshot is not None or not (node.children or node.pins)
+        return node.snapshot is not None or not (node.children or node.pins) or bool(self._tap_tracks(node))
 
     def _enqueue(self, node: Node) -> None:
         if not self._is_evictable(node):
@@ -184,6 +198,7 @@ class PrefixTree:
         floor, serial = node.last_use
         node.ticket = next(self._serial)
         worth = self._page_worth if node.snapshot is None else node.snapshot.worth
+        worth = self._tap_worth if self._tap_tracks(node) else worth
         heapq.heappush(self._queue, (floor + worth, serial, node.ticket, node))
         if len(self._queue) > self._compact_at:
             self._queue = sorted(entry for entry in self._queue if entry[2] == entry[3].ticket)

@@ -11,8 +11,12 @@ from sennit.engine.loader import LoadedModel
 from sennit.engine.pacer import Pacer
 from sennit.engine.request import Request, Sequence
 from sennit.engine.scheduler import Scheduler
+from sennit.engine.taps import Courier
 from sennit.errors import GenerationError
 from sennit.plan.weights import check_finite
+
+# With only connectors to wait for, new commands are still seen this often.
+_BACKLOG_WAIT_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class EngineCore:
         )
         self._num_steps = self._num_prompt_tokens = self._num_computed_tokens = self._num_generated_tokens = 0
         self._step_seconds = 0.0
+        self._courier = Courier()
         self._pacer = Pacer(model.work, options.max_step_seconds) if options.max_step_seconds else None
 
     @property
@@ -53,6 +58,8 @@ class EngineCore:
 
     def add(self, request: Request) -> None:
         self._num_prompt_tokens += request.num_prompt_tokens
+        if request.taps is not None:
+            request.open_streams(request.taps, self._courier, self.model.decoder.num_layers)
         self.scheduler.add(request)
 
     def abort(self, request: Request, error: BaseException | None = None) -> None:
@@ -70,17 +77,25 @@ class EngineCore:
         scheduler = self.scheduler
         max_tokens = max_tokens or self.model.options.max_num_batched_tokens
         chunks = scheduler.schedule(
-            max_tokens if self._pacer is None else self._pacer.limit(scheduler, max_tokens)
+            max_tokens if self._pacer is None else self._pacer.limit(scheduler, max_tokens),
+            hold_taps=self._courier.is_behind,
         )
+        if not chunks:
+            return self._courier.wait(_BACKLOG_WAIT_SECONDS)
         results = self.model.runner.run(chunks)
         if self._pacer is not None:
             self._pacer.observe(chunks, self.model.runner.num_outputs, time.perf_counter() - started)
         for chunk in chunks:
+            if chunk.sequence.stream is not None:
+                chunk.sequence.stream.send_rows(chunk.lease, chunk.end)
             scheduler.commit(chunk)
             self._num_computed_tokens += chunk.end - chunk.start
         for chunk, result in zip(chunks, results, strict=True):
             sequence = chunk.sequence
             if sequence.lease is None:  # another sample of its request has just failed
+                continue
+            if sequence.stream is not None and sequence.stream.error is not None:
+                self.abort(sequence.request, sequence.stream.error)
                 continue
             if result is None:
                 problem = "its logits are NaN or infinite, or no token is allowed"
@@ -121,6 +136,7 @@ class EngineCore:
             group_bytes[group.spec.kind] = (
                 group_bytes.get(group.spec.kind, 0) + pool.num_live * pool.unit_bytes
             )
+        group_bytes["hidden"] = cache.tap_pool.num_live * cache.tap_pool.unit_bytes
         return Stats(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting),
@@ -142,5 +158,7 @@ class EngineCore:
     def _finish(self, sequence: Sequence) -> None:
         request = sequence.request
         self.scheduler.finish(sequence)
+        if sequence.stream is not None:
+            sequence.stream.finish(sequence.tokens)
         if not request.num_unfinished:
-            request.succeed()
+            self._courier.send(request.succeed) if request.streams else request.succeed()

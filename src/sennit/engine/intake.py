@@ -11,6 +11,7 @@ from sennit.engine.outputs import Delta
 from sennit.engine.params import SamplingParams
 from sennit.engine.request import Prompt, Request
 from sennit.engine.structured import Grammars
+from sennit.engine.taps import TapPlanner
 from sennit.errors import CheckpointError, InvalidArgumentError
 from sennit.text import Tokenizer
 
@@ -36,6 +37,7 @@ class Intake:
     generation_config: Mapping[str, Any]
     vocab_size: int
     limits: Limits
+    tap_planner: TapPlanner
 
     @functools.cached_property
     def _grammars(self) -> Grammars:
@@ -117,14 +119,17 @@ class Intake:
             constraint = self._grammars.compile(
                 params.structured_outputs, self.need_tokenizer("structured output")
             )
+        max_length = context if params.max_tokens is None else min(context, length + params.max_tokens)
+        taps = params.hidden_states and self.tap_planner.plan(params.hidden_states, length, max_length)
         return Request(
             prompt,
             params,
-            max_length=context if params.max_tokens is None else min(context, length + params.max_tokens),
+            max_length=max_length,
             end_tokens=self.end_tokens,
             tokenizer=self.tokenizer,
             on_delta=on_delta,
             constraint=constraint,
+            taps=taps,
         )
 
     def _checked(self, token_ids: Any) -> list[int]:

@@ -57,7 +57,10 @@ def load_model(config: Config, stored: Mapping[str, TensorSource], options: Engi
     try:
         cache = CacheManager(blueprint.layout, limits.budget_bytes)
         recorder = Recorder(
-            weights.kernels, options.max_num_batched_tokens, [pool.view() for pool in cache.pools]
+            weights.kernels,
+            options.max_num_batched_tokens,
+            [pool.view() for pool in cache.pools],
+            cache.tap_pool.view(),
         )
         decoder.forward(recorder)
         runner = Runner(recorder, cache, options.threads or system.default_threads(), decoder.vocab_size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,6 +78,7 @@ class CompletionOutput:
     logprobs: list[LogprobRow] | None = None
     finish_reason: str | None = None  # "stop" or "length"
     stop_reason: str | int | None = None  # the stop string or stop token that ended it
+    hidden_states: Any = field(default=None, compare=False)  # an array, or what the connector returned
 
     @property
     def cumulative_logprob(self) -> float | None:

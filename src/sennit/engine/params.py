@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from sennit import validation as check
+from sennit.engine.connectors import HiddenStatesParams
 from sennit.engine.structured import StructuredOutputsParams
 from sennit.errors import InvalidArgumentError
 
@@ -46,6 +47,7 @@ class SamplingParams:
     logprobs_mode: str = "raw_logprobs"  # or "processed_logprobs": of the distribution that was sampled
 
     structured_outputs: StructuredOutputsParams | None = None
+    hidden_states: HiddenStatesParams | None = None
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
         known = [field.name for field in fields(cls)]
@@ -78,6 +80,8 @@ class SamplingParams:
         check.choice("logprobs_mode", self.logprobs_mode, ("raw_logprobs", "processed_logprobs"))
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise check.refuse("structured_outputs", self.structured_outputs, "a StructuredOutputsParams")
+        if not isinstance(self.hidden_states, HiddenStatesParams | None):
+            raise check.refuse("hidden_states", self.hidden_states, "a HiddenStatesParams")
         self._check_stops()
         self._check_bias()
 

@@ -11,9 +11,11 @@ from dataclasses import dataclass
 
 from sennit import _native
 from sennit.cache.manager import Lease
+from sennit.engine.connectors import RowsHeader
 from sennit.engine.outputs import CompletionOutput, Delta, LogprobRow, RequestMetrics, RequestOutput
 from sennit.engine.params import SamplingParams
 from sennit.engine.structured import Constraint
+from sennit.engine.taps import Courier, RowStream, Taps
 from sennit.text import Detokenizer, Tokenizer
 
 # Below this, 1 / temperature overflows fp32, and sampling is greedy in effect.
@@ -43,6 +45,7 @@ class Request:
         tokenizer: Tokenizer | None,
         on_delta: Callable[[Delta], object] | None = None,
         constraint: Constraint | None = None,
+        taps: Taps | None = None,
     ) -> None:
         self.prompt = prompt
         self.params = params
@@ -56,6 +59,10 @@ class Request:
         self.constraint = constraint
         self.seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
         self.salt: Hashable = prompt.cache_salt
+        self.taps = taps
+        self.max_chunk_tokens = max_length if taps is None else taps.max_chunk_tokens
+        self.last_point: int | None = None  # if nothing above this tap is needed
+        self.streams: list[RowStream] = []  # by sample, once an engine has it
         self.future: Future[RequestOutput] = Future()
         self.sequences = [Sequence(self, index) for index in range(params.n)]
         self.num_unfinished = params.n
@@ -68,7 +75,28 @@ class Request:
             prompt_logprobs=None if params.prompt_logprobs is None else [None],
         )
 
+    def open_streams(self, taps: Taps, courier: Courier, num_layers: int) -> None:
+        for sequence in self.sequences:
+            header = RowsHeader(
+                self.output.request_id,
+                sequence.output.index,
+                taps.layers,
+                taps.hidden_size,
+                taps.dtype,
+                self.num_prompt_tokens,
+            )
+            sequence.stream = RowStream(taps, header, courier)
+            self.streams.append(sequence.stream)
+        if self.max_length == self.num_prompt_tokens and self.params.prompt_logprobs is None:
+            self.last_point = max(taps.points)
+            if self.last_point < num_layers:  # the layers above cache nothing, so others must not hit this
+                self.salt = (self.salt, self.last_point)
+
     def succeed(self) -> None:
+        for output, stream in zip(self.output.outputs, self.streams, strict=False):
+            if stream.error is not None:
+                return self.fail(stream.error)
+            output.hidden_states = stream.result
         self.output.finished = True
         self.output.metrics.finished_time = time.perf_counter()
         self.sequences = []  # they point back here, and a cycle would keep them until a collection
@@ -77,6 +105,8 @@ class Request:
     def fail(self, error: BaseException | None) -> None:
         """Without an error, the future is cancelled."""
         self.num_unfinished, self.sequences = 0, []
+        for stream in self.streams:
+            stream.abort()
         if error is None:
             self.future.cancel()
         elif not self.future.done():
@@ -92,6 +122,7 @@ class Sequence:
         self.lease: Lease | None = None  # while running
         self.sampler: _native.Sampler | None = None  # once started, if it generates
         self.constraint: Constraint | None = None  # likewise
+        self.stream: RowStream | None = None
         self.has_started = False
         self._pieces: list[str] = []
         self._detokenizer = (

@@ -24,6 +24,7 @@ class Runner:
         self._plan = recorder.plan
         self._labels = recorder.labels
         self._pool_views = [pool.view() for pool in cache.pools]
+        self._tap_pages, self._tap_ends = cache.tap_pool.view(), recorder.tap_ends
         self._vocab_size = vocab_size
         self._batch = _native.Batch()
 
@@ -32,7 +33,9 @@ class Runner:
         batch = self._batch
         batch.clear()
         wanted = [self._add(chunk) for chunk in chunks]
-        self.native_seconds += self._plan.run(self.pool, batch)
+        depths = {chunk.sequence.request.last_point for chunk in chunks}
+        stop = None if None in depths else max(self._tap_ends[point or 0] for point in depths)
+        self.native_seconds += self._plan.run(self.pool, batch, stop)
         outputs = batch.output_tokens()
         tokens, self.num_outputs = iter(outputs), len(outputs)
         results: list[Result | None] = []
@@ -72,6 +75,10 @@ class Runner:
             if holding.copy is not None:
                 batch.copy(self._pool_views[track], *holding.copy)
         batch.add_sequence(sequence.tokens[start:end], start, tables)
+        for point, tap in chunk.lease.taps.items():
+            batch.tap(point, tap.table[start // _native.PAGE_TOKENS :])
+            if tap.copy is not None:
+                batch.copy(self._tap_pages, *tap.copy)
 
         scored: list[LogprobRow] = []
         if (

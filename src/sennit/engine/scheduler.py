@@ -51,21 +51,23 @@ class Scheduler:
             request.salt = object()  # its samples still share their prompt
         self.waiting.extend(request.sequences)
 
-    def schedule(self, max_tokens: int) -> list[Chunk]:
-        """The next step. Empty only if there is no work."""
+    def schedule(self, max_tokens: int, *, hold_taps: bool = False) -> list[Chunk]:
+        """The next step. With `hold_taps`, sequences that store hidden states sit it out."""
         chunks: list[Chunk] = []
         for sequence, lease in list(self.running.items()):
             if not max_tokens or sequence.lease is None:
                 break
+            if hold_taps and sequence.stream is not None:
+                continue
             start, length = lease.num_computed, len(sequence.tokens)
-            end = min(length, start + max_tokens)
+            end = min(length, start + max_tokens, start + sequence.request.max_chunk_tokens)
             while sequence.lease is not None and not self.cache.reserve(lease, end, length):
                 self.preempt(next(reversed(self.running)))
             if sequence.lease is not None:
                 chunks.append(Chunk(sequence, lease, start, end))
                 max_tokens -= end - start
         if self.waiting and not (self._is_full and self.running):
-            self._admit(chunks, max_tokens)
+            self._admit(chunks, max_tokens, hold_taps)
         for chunk in chunks:  # last, so that a snapshot never takes memory that a sequence needs
             if self.waiting and chunk.start < chunk.sequence.request.num_prompt_tokens:
                 self._mark_forks(chunk)
@@ -108,13 +110,16 @@ class Scheduler:
         self.cache.close(self.running.pop(sequence), keep=keep)
         sequence.lease = None
 
-    def _admit(self, chunks: list[Chunk], max_tokens: int) -> None:
+    def _admit(self, chunks: list[Chunk], max_tokens: int, hold_taps: bool) -> None:
         deferred: list[Sequence] = []
         self._is_full = False
         while self.waiting and max_tokens and len(self.running) + len(deferred) < self._max_num_seqs:
             sequence = self.waiting[0]
+            if hold_taps and sequence.stream is not None:
+                deferred.append(self.waiting.popleft())
+                continue
             limit = _reusable(sequence)
-            lease = self.cache.open(sequence.tokens, sequence.request.salt, limit)
+            lease = self._open(sequence, limit)
             if self._follows_another(sequence, lease.num_computed, limit):
                 self.cache.close(lease, keep=False)
                 deferred.append(self.waiting.popleft())
@@ -123,9 +128,7 @@ class Scheduler:
             if chunk is None and not self.running:
                 # Cached units can lie so scattered that they pin the budget. An empty cache always has room.
                 self.cache.evict_all()
-                chunk = self._place(
-                    sequence, self.cache.open(sequence.tokens, sequence.request.salt, 0), max_tokens
-                )
+                chunk = self._place(sequence, self._open(sequence, 0), max_tokens)
                 assert chunk is not None
             if chunk is None:
                 self._is_full = True
@@ -135,9 +138,13 @@ class Scheduler:
             max_tokens -= chunk.end - chunk.start
         self.waiting.extendleft(reversed(deferred))
 
+    def _open(self, sequence: Sequence, limit: int) -> Lease:
+        taps = None if sequence.stream is None else sequence.stream.remaining()
+        return self.cache.open(sequence.tokens, sequence.request.salt, limit, taps)
+
     def _place(self, sequence: Sequence, lease: Lease, max_tokens: int) -> Chunk | None:
         length = len(sequence.tokens)
-        end = min(length, lease.num_computed + max_tokens)
+        end = min(length, lease.num_computed + min(max_tokens, sequence.request.max_chunk_tokens))
         if self.cache.could_fit(lease, self.running.values(), length) and self.cache.reserve(
             lease, end, length
         ):

@@ -130,6 +130,7 @@ class Decoder(ABC):
     def declare(self, root: Scope) -> None:
         """Build the layers, which declare their weights and their cache."""
         scope = root / "model"
+        root.cache.declare_taps(self.num_layers + 2, 4 * self.hidden_size)
         self._embedding = Embedding(
             scope, "embed_tokens", self.vocab_size, self.hidden_size, self.embedding_scale
         )
@@ -154,9 +155,12 @@ class Decoder(ABC):
         if self._positions is not None:
             self._positions.add_positions(plan, hidden)
         for block in self._blocks:
+            plan.tap(hidden)
             for branch in block:
                 with plan.temporaries():
                     branch(plan, hidden)
+        plan.tap(hidden)
+        plan.tap(hidden, lambda x: self._final_norm(plan, x, plan.buffer(self.hidden_size)))
         rows = plan.begin_head(hidden)
         normed = self._final_norm(plan, rows, self._head.input_buffer(plan))
         logits = self._head(plan, normed, scale=self.logit_scale)

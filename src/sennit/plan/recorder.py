@@ -40,13 +40,14 @@ class Recorder:
     A buffer is a NumPy array with a row for each token of the largest step; column slices are buffers too.
     """
 
-    def __init__(self, kernels: Kernels, max_tokens: int, pools: Sequence[Array]) -> None:
+    def __init__(self, kernels: Kernels, max_tokens: int, pools: Sequence[Array], tap_pages: Array) -> None:
         self.kernels = kernels
         self.max_rows = max_tokens
         self.plan = _native.Plan(kernels, max_tokens)
         self.labels: list[str] = []
         self.work = Work()
-        self._pools = pools
+        self.tap_ends: list[int] = []  # by point: the ops that it takes to get there
+        self._pools, self._tap_pages = pools, tap_pages
         self._in_head = False
         self._arena = Arena()
         self._shared: dict[Hashable, Array] = {}
@@ -108,6 +109,15 @@ class Recorder:
             self.work.head_flops += flops
         else:
             self.work.flops += flops
+
+    def tap(self, hidden: Array, prepare: Callable[[Array], Array] = lambda hidden: hidden) -> None:
+        """The next tap point. A step without a tap there skips it, and what `prepare` records."""
+        point = len(self.tap_ends)
+        self.plan.set_condition(point)
+        rows = prepare(hidden)
+        self.op("tap").store_rows(rows, self._tap_pages.view(np.float32), point)
+        self.plan.set_condition(None)
+        self.tap_ends.append(len(self.plan))
 
     def begin_head(self, hidden: Array) -> Array:
         """From here on the rows are the step's outputs. Returns those rows of `hidden`."""

@@ -1,0 +1,103 @@
+"""Where hidden states go: the protocol that connectors follow, and the one that returns arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sennit import validation as check
+
+Rows = NDArray[np.float32]
+NORMED = "norm"  # as a layer: the final norm's output, which the head reads
+
+
+@dataclass(frozen=True)
+class RowsHeader:
+    """What one sample's rows will be."""
+
+    request_id: str
+    index: int  # of the sample
+    layers: tuple[int | str, ...]  # in the order asked for, with no negative id
+    hidden_size: int
+    dtype: str  # the model's; the rows are always float32
+    num_prompt_tokens: int
+
+
+class RowWriter(Protocol):
+    """Gets `write` calls in token order, and then one `finish` or `abort`. `abort` also follows any error."""
+
+    def write(self, rows: Rows) -> None:
+        """[tokens, layers, hidden], which the writer may keep."""
+
+    def finish(self, token_ids: list[int]) -> Any:
+        """There is a token for each row. The result becomes the sample's `hidden_states`."""
+
+    def abort(self) -> None: ...
+
+
+@runtime_checkable
+class Connector(Protocol):
+    """All calls come from one thread, which is not the engine's. An error fails that request alone."""
+
+    def open(self, header: RowsHeader) -> RowWriter: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class HiddenStatesParams:
+    """Layer k is the residual stream after k blocks, so 0 is the embedding and -1 precedes the final norm."""
+
+    layers: Sequence[int | str] = (-1,)
+    include_output_tokens: bool = False  # all but the last, which never passes through the model
+    pooling: str | None = None  # "last" or "mean", for [layers, hidden] in place of [tokens, layers, hidden]
+    connector: Connector | None = None  # by default, the result is an array
+
+    def __post_init__(self) -> None:
+        check.flag("include_output_tokens", self.include_output_tokens)
+        check.choice("pooling", self.pooling, (None, "last", "mean"))
+        if not isinstance(self.connector, Connector | None):
+            raise check.refuse("connector", self.connector, "an object with the method open(header)")
+        if self.pooling and self.connector is not None:
+            raise check.refuse("pooling", self.pooling, "none, since a connector receives every row")
+
+
+@dataclass(frozen=True)
+class ArrayConnector:
+    pooling: str | None = None
+
+    def open(self, header: RowsHeader) -> RowWriter:
+        return _Arrays() if self.pooling is None else _Pooled(self.pooling == "mean")
+
+
+class _Arrays:
+    def __init__(self) -> None:
+        self._parts: list[Rows] = []
+
+    def write(self, rows: Rows) -> None:
+        self._parts.append(rows)
+
+    def finish(self, token_ids: list[int]) -> Rows:
+        return self._parts[0] if len(self._parts) == 1 else np.concatenate(self._parts)
+
+    def abort(self) -> None:
+        self._parts.clear()
+
+
+class _Pooled:
+    def __init__(self, is_mean: bool) -> None:
+        self._is_mean = is_mean
+        self._total: NDArray[np.float64] = np.zeros(())
+
+    def write(self, rows: Rows) -> None:
+        if not self._is_mean:
+            self._total = rows[-1].astype(np.float64)
+            return
+        for row in rows:  # one at a time, so that the sum doesn't depend on the chunks
+            self._total = self._total + row
+
+    def finish(self, token_ids: list[int]) -> Rows:
+        return (self._total / (len(token_ids) if self._is_mean else 1)).astype(np.float32)
+
+    def abort(self) -> None:
+        self._total = np.zeros(())

@@ -1,0 +1,187 @@
+"""Hidden states on their way out: which rows a request stores, and the thread that hands them to connectors."""
+
+import contextlib
+import numbers
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sennit import validation as check
+from sennit._native import PAGE_TOKENS
+from sennit.cache.manager import Lease, TapRange, sequence_bytes
+from sennit.cache.pool import Budget
+from sennit.cache.specs import CacheLayout, count_pages
+from sennit.engine.connectors import (
+    NORMED,
+    ArrayConnector,
+    Connector,
+    HiddenStatesParams,
+    Rows,
+    RowsHeader,
+    RowWriter,
+)
+from sennit.errors import InvalidArgumentError
+
+# While connectors are this far behind, sequences with taps wait and the others go on.
+MAX_BACKLOG_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Taps:
+    """One request's taps. A point is a layer id, and the normed output's is one past the last layer's."""
+
+    points: tuple[int, ...]  # in the order asked for
+    layers: tuple[int | str, ...]
+    num_rows: int  # at most
+    max_chunk_tokens: int  # whose rows fit the budget beside the sequence's own state
+    connector: Connector
+    hidden_size: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class TapPlanner:
+    layout: CacheLayout
+    budget_bytes: int
+    step_tokens: int
+    num_layers: int
+    hidden_size: int
+    dtype: str
+
+    def resolve(self, layers: Any) -> tuple[int | str, ...]:
+        """The layers without negative ids."""
+        layers, last = layers.tolist() if hasattr(layers, "tolist") else layers, self.num_layers
+        if not isinstance(layers, list | tuple | range) or not 0 < len(layers) <= last + 2:
+            raise check.refuse("layers", layers, f"a list of 1 to {last + 2} layer ids")
+        for layer in layers:
+            is_id = (
+                isinstance(layer, numbers.Integral)
+                and not isinstance(layer, bool)
+                and -last - 1 <= int(layer) <= last
+            )
+            if not is_id and not (isinstance(layer, str) and layer == NORMED):
+                raise InvalidArgumentError(
+                    f"layer {layer!r:.40} is out of range; expected 0 to {last}, -1 to {-last - 1} from the end, or {NORMED!r}",
+                    "layers",
+                )
+        return tuple(layer if isinstance(layer, str) else int(layer) % (last + 1) for layer in layers)
+
+    def plan(self, params: HiddenStatesParams, num_prompt_tokens: int, max_length: int) -> Taps:
+        layers = self.resolve(params.layers)
+        points = tuple(self.num_layers + 1 if isinstance(layer, str) else layer for layer in layers)
+        budget = Budget(self.budget_bytes)
+        page_bytes = len(set(points)) * self.layout.tap_page_bytes
+        own_bytes = sequence_bytes(self.layout, budget, max_length, self.step_tokens)
+        num_pages = (budget.free_bytes - own_bytes) // page_bytes
+        if num_pages < 2:  # a chunk can start in the middle of one
+            raise InvalidArgumentError(
+                f"the cache budget is {self.budget_bytes} bytes, but {max_length} tokens with these layers need "
+                f"{own_bytes + budget.round_up(2 * page_bytes)}; raise cache_memory, or ask for fewer layers or tokens",
+                "layers",
+            )
+        num_rows = max_length if params.include_output_tokens else num_prompt_tokens
+        connector = ArrayConnector(params.pooling) if params.connector is None else params.connector
+        return Taps(
+            points, layers, num_rows, (num_pages - 1) * PAGE_TOKENS, connector, self.hidden_size, self.dtype
+        )
+
+
+class Courier:
+    """Runs connectors' calls in order on a thread of its own, which starts with the first."""
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1, "sennit-connector")
+        self._backlog_bytes = 0
+        self._progress = threading.Condition()
+
+    @property
+    def is_behind(self) -> bool:
+        return self._backlog_bytes > MAX_BACKLOG_BYTES
+
+    def send(self, call: Callable[[], object], num_bytes: int = 0) -> None:
+        def settle(_: object) -> None:
+            with self._progress:
+                self._backlog_bytes -= num_bytes
+                self._progress.notify()
+
+        with self._progress:
+            self._backlog_bytes += num_bytes
+        try:
+            self._executor.submit(call).add_done_callback(settle)
+        except RuntimeError:  # the interpreter is exiting, and has already joined the thread
+            settle(call())
+
+    def wait(self, seconds: float) -> None:
+        with self._progress:
+            self._progress.wait_for(lambda: not self.is_behind, seconds)
+
+
+class RowStream:
+    """One sequence's rows, from the cache to its writer. The first error ends it."""
+
+    def __init__(self, taps: Taps, header: RowsHeader, courier: Courier) -> None:
+        self.error: BaseException | None = None
+        self.result: Any = None
+        self._taps, self._header, self._courier = taps, header, courier
+        self._num_sent = 0
+        self._writer: RowWriter | None = None
+
+    def remaining(self) -> TapRange | None:
+        """What a lease must store. After a preemption, that leaves out the rows already sent."""
+        taps = self._taps
+        if self._num_sent == taps.num_rows:
+            return None
+        return TapRange(frozenset(taps.points), self._num_sent // PAGE_TOKENS, count_pages(taps.num_rows))
+
+    def send_rows(self, lease: Lease, end: int) -> None:
+        """Send what the cache holds up to `end`, whether it was computed or found there."""
+        taps, start, end = self._taps, self._num_sent, min(end, self._taps.num_rows)
+        if end <= start:
+            return
+        rows: Rows = np.empty((end - start, len(taps.points), taps.hidden_size), np.float32)
+        for column, point in enumerate(taps.points):
+            holding = lease.taps[point]
+            pages = holding.pool.view().view(np.float32).reshape(-1, PAGE_TOKENS, taps.hidden_size)
+            for page in range(start // PAGE_TOKENS, count_pages(end)):
+                first = page * PAGE_TOKENS
+                low, high = max(start, first), min(end, first + PAGE_TOKENS)
+                rows[low - start : high - start, column] = pages[
+                    holding.table[page], low - first : high - first
+                ]
+        self._num_sent = end
+        self._send(lambda writer: writer.write(rows), rows.nbytes)
+
+    def finish(self, tokens: list[int]) -> None:
+        token_ids = tokens[: self._num_sent]
+
+        def finish(writer: RowWriter) -> None:
+            self.result, self._writer = writer.finish(token_ids), None
+
+        self._send(finish)
+
+    def abort(self) -> None:
+        self._courier.send(self._abort)
+
+    def _send(self, call: Callable[[RowWriter], object], num_bytes: int = 0) -> None:
+        def guarded() -> None:
+            if self.error is not None:
+                return
+            try:
+                if self._writer is None:
+                    self._writer = self._taps.connector.open(self._header)
+                call(self._writer)
+            except BaseException as error:
+                self.error = error
+                self._abort()
+
+        self._courier.send(guarded, num_bytes)
+
+    def _abort(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            with contextlib.suppress(Exception):  # the request has failed already, for a reason of its own
+                writer.abort()
