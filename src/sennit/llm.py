@@ -179,8 +179,11 @@ class LLM:
     def get_tokenizer(self) -> Tokenizer:
         return self._intake.need_tokenizer("get_tokenizer")
 
-    def load_weights(self, weights: Mapping[str, Any]) -> None:
-        """Replace some or all weights in place, and drop all cached state. A bad update changes nothing."""
+    def load_weights(self, weights: Mapping[str, Any] | Any) -> None:
+        """Replace weights in place from a mapping or a PyTorch module, whose LoRA adapters are merged.
+
+        All cached state is dropped. A bad update changes nothing.
+        """
         self._engine.post(lambda core: core.load_weights(weights)).result()
 
     def stats(self) -> Stats:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from sennit._native import PAGE_TOKENS
 from sennit.cache.holdings import Holding, Pages, StateSlot, WindowPages
@@ -35,6 +36,7 @@ class CacheSpec(ABC):
     kind: str
     layer_bytes: int
     shape: tuple[int, ...]  # of one token's keys or of the state
+    is_paged: ClassVar[bool] = True
 
     @abstractmethod
     def units_for(self, num_tokens: int, step_tokens: int) -> int:
@@ -79,6 +81,8 @@ class WindowSpec(CacheSpec):
 class StateSpec(CacheSpec):
     """One recurrent state, however long the sequence."""
 
+    is_paged: ClassVar[bool] = False
+
     def units_for(self, num_tokens: int, step_tokens: int) -> int:
         return 1
 
@@ -116,6 +120,7 @@ class CacheLayer:
 @dataclass
 class CacheLayout:
     groups: list[CacheGroup] = field(default_factory=list)
+    layers: list[CacheLayer] = field(default_factory=list)
     # Taps are a store-only group apart from these. Requests choose their layers, so its unit is one layer's page.
     num_tap_points: int = 0
     tap_page_bytes: int = PAGE_TOKENS
@@ -131,4 +136,5 @@ class CacheLayout:
         track = specs.index(spec)
         group = self.groups[track]
         group.num_layers += 1
-        return CacheLayer(spec, track, (group.num_layers - 1) * spec.layer_bytes)
+        self.layers.append(CacheLayer(spec, track, (group.num_layers - 1) * spec.layer_bytes))
+        return self.layers[-1]

@@ -34,9 +34,7 @@ class TensorSource:
     @classmethod
     def from_array(cls, value: Any) -> "TensorSource":
         """Wrap a NumPy array or a CPU torch tensor without copying it."""
-        if isinstance(value, cls):
-            return value
-        array = _as_numpy(value)
+        array = as_numpy(value)
         dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         rows = np.atleast_1d(array)
         width = math.prod(rows.shape[1:])
@@ -62,17 +60,25 @@ class TensorSource:
         shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
         return parts[0] if len(parts) == 1 else cls(shape, parts[0].dtype, fetch)
 
-    def transposed(self) -> "TensorSource":
-        """A matrix with its axes swapped. Reading any part of it reads all of the stored one."""
-        held: list[NDArray[Any]] = []  # from the first slice that is read until the last
+    @classmethod
+    def computed(
+        cls, shape: tuple[int, ...], dtype: np.dtype[Any], compute: Callable[[], NDArray[Any]]
+    ) -> "TensorSource":
+        """A tensor that is made whole, and takes memory only from the first slice that is read to the last."""
+        held: list[NDArray[Any]] = []
 
         def fetch(first: int, count: int) -> NDArray[Any]:
             if not held:
-                held.append(self.read().view(f"u{self.dtype.itemsize}").T.reshape(-1).view(self.dtype))
+                held.append(compute().reshape(-1).view(dtype))
             whole = held.pop() if first + count == held[0].size else held[0]
             return whole[first : first + count]
 
-        return TensorSource(self.shape[::-1], self.dtype, fetch)
+        return cls(shape, dtype, fetch)
+
+    def transposed(self) -> "TensorSource":
+        """A matrix with its axes swapped. Reading any part of it reads all of the stored one."""
+        bits = f"u{self.dtype.itemsize}"
+        return self.computed(self.shape[::-1], self.dtype, lambda: self.read().view(bits).T)
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         """Rows `start` to `stop`, C-contiguous. They may share memory with a wrapped array."""
@@ -104,20 +110,23 @@ class TensorSource:
         return replace(self, shape=tuple(sizes))
 
 
-def _as_numpy(value: Any) -> NDArray[Any]:
+def as_numpy(value: Any, name: str = "the tensor") -> NDArray[Any]:
+    """A view of a NumPy array or a CPU torch tensor, with bf16 as `BFLOAT16`."""
     if isinstance(value, np.ndarray):
         return value.view(BFLOAT16) if value.dtype.name == "bfloat16" else value
     torch = sys.modules.get("torch")  # whoever holds a tensor has imported it already
     if torch is None or not isinstance(value, torch.Tensor):
-        raise InvalidArgumentError(f"Got a {type(value).__name__}; expected a NumPy array or a CPU tensor.")
+        raise InvalidArgumentError(
+            f"{name} is a {type(value).__name__}; expected a NumPy array or a CPU tensor"
+        )
     if value.device.type != "cpu":
-        raise InvalidArgumentError(f"Got a tensor on {value.device}; expected the CPU. Call .cpu() on it.")
+        raise InvalidArgumentError(f"{name} is on {value.device}; expected the CPU, so call .cpu() on it")
     try:
         if value.dtype == torch.bfloat16:
             return np.asarray(value.detach().view(torch.int16).numpy().view(BFLOAT16))
         return np.asarray(value.detach().numpy())
     except (TypeError, RuntimeError) as error:
         raise InvalidArgumentError(
-            f"Got a {value.dtype} tensor with layout {value.layout}; expected dense float32, float16 "
-            "or bfloat16. Convert it first."
+            f"{name} is a {value.dtype} {type(value).__name__} with layout {value.layout}; "
+            "expected a plain dense tensor of float32, float16 or bfloat16"
         ) from error

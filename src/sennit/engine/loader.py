@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from sennit import _native, system
 from sennit.cache.manager import CacheManager
 from sennit.checkpoint import Config, TensorSource
+from sennit.checkpoint.live import is_module, live_tensors
 from sennit.engine.blueprint import Blueprint, Limits
 from sennit.engine.options import EngineOptions
 from sennit.engine.runner import Runner
 from sennit.errors import CheckpointError, InvalidArgumentError, SennitError
 from sennit.models.decoder import Decoder
 from sennit.plan.recorder import Recorder, Work
-from sennit.plan.weights import Weights
+from sennit.plan.weights import Weights, check_finite
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,13 @@ class LoadedModel:
     cache: CacheManager
     runner: Runner
     work: Work
+
+    def checked_update(self, weights: Any) -> dict[str, TensorSource]:
+        """Tensors that `weights.load` is sure to take: some from a mapping, or all from a module."""
+        tensors = self.decoder.canonical(live_tensors(weights))
+        self.weights.check(tensors, partial=not is_module(weights))
+        check_finite(tensors)
+        return tensors
 
 
 def select_kernels() -> _native.Kernels:
