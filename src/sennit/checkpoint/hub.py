@@ -60,6 +60,12 @@ def fetch(repo: str, *, config_only: bool) -> Path:
         ) from error
 
 
+def model_files(folder: Path) -> list[str]:
+    """The names of the files in `folder` that loading reads."""
+    present = _present_files(folder)
+    return _small_files(present) + _weight_files(folder, present)
+
+
 def _download(repo: str, revision: str | None, config_only: bool) -> Path:
     from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 

@@ -1,0 +1,32 @@
+"""`sennit extract`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sennit.cli.jobs import InputPath, JobFlags
+from sennit.cli.options import EngineFlags, Model
+
+
+def extract(
+    model: Model,
+    input_path: InputPath,
+    out: Annotated[Path, typer.Option(help="The folder for the files.")],
+    layers: Annotated[str, typer.Option(help="Ids, such as 2,15,27,30. 0 is the embedding, -1 the last.")],
+    engine: EngineFlags,
+    job: JobFlags,
+) -> None:
+    """Save each row's hidden states to a file.
+
+    Row N becomes hs_N.safetensors. Run it again to resume. The exit status is 3 if some rows failed.
+    """
+    from sennit.jobs.extract import ExtractTask, StatesFolder, small_budget
+    from sennit.jobs.readers import Input
+    from sennit.jobs.run import Job
+
+    task = ExtractTask.parse(layers, out)
+    source, options = Input(input_path, task.keys, job.input_format), engine.options()
+    if engine.cache_memory is None:
+        options["cache_memory"] = small_budget(model, source.survey.max_row_tokens, options)
+    job.run(Job(model, options, task), source, StatesFolder(out))

@@ -1,0 +1,63 @@
+"""What `extract` and `batch` share: their flags, progress and exit status."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sennit.cli.streams import print_error
+
+if TYPE_CHECKING:
+    from sennit.jobs.readers import Input
+    from sennit.jobs.run import Job, Output, Tally
+    from sennit.jobs.worker import Outcome
+
+ROWS_FAILED = 3  # the exit status of a job that ran to its end; 1 and 2 mean that it did not
+
+InputPath = Annotated[
+    Path,
+    typer.Argument(metavar="INPUT", help="Text, JSON Lines, Parquet or Arrow, or a data set's folder."),
+]
+
+
+@dataclass(frozen=True)
+class JobFlags:
+    input_format: Annotated[
+        str | None, typer.Option(help="text, jsonl or table. By default, from the input's name.")
+    ] = None
+
+    def run(self, job: "Job", source: "Input", output: "Output") -> None:
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress
+
+        from sennit.jobs.run import LocalEngine, run_job
+
+        engines = LocalEngine()
+        console = Console(stderr=True, soft_wrap=True)
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        progress = Progress(*columns, console=console, refresh_per_second=2, disable=not console.is_terminal)
+
+        def report(tally: "Tally", outcome: "Outcome | None") -> None:
+            if outcome is None:
+                progress.add_task("Rows", total=tally.num_rows, completed=tally.num_kept)
+                progress.start()
+                return
+            progress.advance(progress.task_ids[0])
+            if outcome.error is not None:
+                print_error(f"{source.path}, {outcome.row.place}: {outcome.error}")
+            elif progress.disable and tally.num_finished % max(tally.num_rows // 20, 100) == 0:
+                print(f"{tally.num_finished:,} of {tally.num_rows:,} rows", file=sys.stderr)
+
+        try:
+            tally = run_job(job, source, output, engines, report)
+        finally:
+            if progress.live.is_started:
+                progress.stop()
+        summary = f"{tally.num_rows - tally.num_failed:,} of {tally.num_rows:,} rows done in {output.path}"
+        summary += f"; {tally.num_failed:,} failed" if tally.num_failed else ""
+        summary += f"; {tally.num_kept:,} kept from an earlier run" if tally.num_kept else ""
+        print(summary, file=sys.stderr)
+        if tally.num_failed:
+            raise typer.Exit(ROWS_FAILED)

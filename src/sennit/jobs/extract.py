@@ -1,0 +1,101 @@
+"""The job of `sennit extract`: each row's hidden states to a file of its own."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from sennit import validation as check
+from sennit.engine.connectors import NORMED, HiddenStatesParams
+from sennit.engine.params import SamplingParams
+from sennit.extract import SafetensorsConnector
+from sennit.info import describe
+from sennit.jobs.prompts import PROMPT_KEYS, TEMPLATE_KEYS, engine_prompt
+from sennit.jobs.readers import Row
+from sennit.jobs.run import DONE
+from sennit.jobs.worker import Begin, Outcome, Work
+from sennit.llm import LLM
+
+_LEAST_BUDGET_BYTES = 256 << 20
+_SHORT_ROW_TOKENS, _SHORT_ROWS_PER_STEP = 16, 32
+
+
+@dataclass(frozen=True)
+class ExtractTask:
+    layers: tuple[int | str, ...]
+    folder: Path
+    keys: ClassVar = (*PROMPT_KEYS, *TEMPLATE_KEYS)
+
+    @classmethod
+    def parse(cls, layers: str, folder: Path) -> Self:
+        try:
+            words = layers.strip("[] ").replace(",", " ").split()
+            return cls(tuple(word if word == NORMED else int(word) for word in words), folder.absolute())
+        except ValueError:
+            raise check.refuse("--layers", layers, f"ids or {NORMED} with commas, such as 2,15,-1") from None
+
+    def settings(self, llm: LLM) -> dict[str, Any]:
+        layers = set(llm._intake.tap_planner.resolve(self.layers))
+        return {"job": "extract", "layers": sorted(layers, key=lambda layer: (layer == NORMED, layer))}
+
+    def bind(self, llm: LLM, model_name: str, input_digest: str) -> Begin:
+        stems: dict[str, str] = {}  # by request, until its file is opened
+        connector = SafetensorsConnector(self.folder, model_name, lambda header: stems.pop(header.request_id))
+        wanted = HiddenStatesParams(layers=self.layers, connector=connector)
+        params = SamplingParams(max_tokens=0, detokenize=False, hidden_states=wanted)
+
+        def begin(row: Row) -> Work:
+            stem = f"hs_{row.index}"
+            if (self.folder / f"{stem}.safetensors").exists():  # from a worker that died before reporting it
+                return Work([], lambda _: None)
+            request = llm._intake.request(engine_prompt(llm, row.fields, add_generation_prompt=False), params)
+            stems[request.output.request_id] = stem
+            return Work([request], lambda _: None)
+
+        return begin
+
+
+@dataclass(frozen=True)
+class StatesFolder:
+    """A row is finished when its file exists, as that appears whole. Failed rows are tried on every run."""
+
+    path: Path
+
+    @property
+    def manifest_path(self) -> Path:
+        return self.path / "sennit-manifest.json"
+
+    def has_rows(self) -> bool:
+        return next(self._indices(), None) is not None
+
+    def recover(self, num_rows: int) -> bytearray:
+        states = bytearray(num_rows)
+        for index in self._indices():
+            if index < num_rows:
+                states[index] = DONE
+        return states
+
+    def add(self, outcome: Outcome) -> None:
+        """The worker has written the file."""
+
+    def complete(self) -> None:
+        """A row's second try takes over what its first left half written, so nothing remains."""
+
+    def _indices(self) -> Iterator[int]:
+        with os.scandir(self.path) as entries:
+            for entry in entries:
+                if match := re.fullmatch(r"hs_(0|[1-9][0-9]*)\.safetensors", entry.name):
+                    yield int(match[1])
+
+
+def small_budget(model: str, max_row_tokens: int, options: Mapping[str, Any]) -> int:
+    """A cache for the longest row, or for a step of short ones. More would only fill with finished rows."""
+    usual = describe(model, **options)
+
+    def row_bytes(num_tokens: int) -> int:
+        return int(describe(model, min(num_tokens, usual["max_model_len"]), **options)["bytes_per_sequence"])
+
+    needed = max(2 * row_bytes(max_row_tokens), _SHORT_ROWS_PER_STEP * row_bytes(_SHORT_ROW_TOKENS))
+    return min(max(needed, _LEAST_BUDGET_BYTES), int(usual["cache_budget_bytes"]))

@@ -1,0 +1,38 @@
+"""Which of a row's fields is its prompt."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sennit import validation as check
+from sennit.engine.request import Prompt
+from sennit.errors import InvalidArgumentError
+from sennit.llm import LLM
+
+# A prepared data set often keeps the forms that its tokens came from, so the most exact form wins.
+_TYPES: dict[str, tuple[type | tuple[type, ...], str]] = {
+    "input_ids": (list, "a list of token ids"),
+    "prompt_token_ids": (list, "a list of token ids"),
+    "messages": (list, "a list of messages"),
+    "text": (str, "a string"),
+    "prompt": ((str, list), "a string or a list of token ids"),
+}
+PROMPT_KEYS = tuple(_TYPES)
+TEMPLATE_KEYS = ("tools", "chat_template_kwargs")
+
+
+def find_prompt(fields: Mapping[str, Any]) -> tuple[Any, bool]:
+    """The prompt, and whether it is a conversation."""
+    for key, (types, expected) in _TYPES.items():
+        if (value := fields.get(key)) is not None:
+            if not isinstance(value, types):
+                raise check.refuse(key, value, expected)
+            return value, key == "messages"
+    raise InvalidArgumentError("it has no prompt; expected the key text, prompt, messages or input_ids")
+
+
+def engine_prompt(llm: LLM, fields: Mapping[str, Any], *, add_generation_prompt: bool) -> Prompt:
+    prompt, is_chat = find_prompt(fields)
+    if not is_chat:
+        return llm._intake.prompt(prompt)
+    options = {key: fields.get(key) for key in TEMPLATE_KEYS}
+    return llm._intake.chat_prompt(prompt, add_generation_prompt=add_generation_prompt, **options)

@@ -1,0 +1,131 @@
+"""A job from start to end: lock the output, check its manifest, and run the rows that it lacks."""
+
+import contextlib
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from sennit.errors import SennitError
+from sennit.jobs.manifest import Manifest, ManifestFile, engine_settings
+from sennit.jobs.readers import Input, Row
+from sennit.jobs.worker import Outcome, Task, load_pinned, run_rows, window_rows
+
+MISSING, DONE, FAILED = range(3)  # a row's state
+
+
+class Output(Protocol):
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def manifest_path(self) -> Path: ...
+
+    def has_rows(self) -> bool: ...
+
+    def recover(self, num_rows: int) -> bytearray:
+        """Clear away what a crash left half written, and return each row's state."""
+
+    def add(self, outcome: Outcome) -> None: ...
+
+    def complete(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    options: Mapping[str, Any]  # of `LLM`
+    task: Task
+
+
+class Engines(Protocol):
+    """Where rows run. `start` comes first, and returns the settings that results will depend on."""
+
+    def start(self, job: Job, isa: str | None) -> dict[str, Any]: ...
+
+    def run(
+        self, rows: Iterable[Row], num_rows: int, manifest: Manifest
+    ) -> Generator[Outcome, None, None]: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Tally:
+    num_rows: int
+    num_kept: int  # from earlier runs
+    num_finished: int  # those and this run's, failed or not
+    num_failed: int
+
+
+class LocalEngine:
+    def __init__(self) -> None:
+        self._cleanup = contextlib.ExitStack()
+
+    def start(self, job: Job, isa: str | None) -> dict[str, Any]:
+        self._job, self._llm = job, self._cleanup.enter_context(load_pinned(job.model, isa, job.options))
+        return job.task.settings(self._llm) | engine_settings(self._llm, job.model, job.options)
+
+    def run(self, rows: Iterable[Row], num_rows: int, manifest: Manifest) -> Generator[Outcome, None, None]:
+        begin = self._job.task.bind(self._llm, manifest.model_name, manifest.settings["input"])
+        return run_rows(self._llm, begin, rows, window_rows(self._job.options))
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+def run_job(
+    job: Job, source: Input, output: Output, engines: Engines, report: Callable[[Tally, Outcome | None], None]
+) -> Tally:
+    """`report` is called at the start, and for each row once its outcome is stored."""
+    num_rows = source.survey.num_rows
+    with contextlib.ExitStack() as stack:
+        with _writing(output):
+            output.manifest_path.parent.mkdir(parents=True, exist_ok=True)
+            manifest_file = stack.enter_context(ManifestFile.hold(output.manifest_path, output.path))
+            manifest = manifest_file.read() if output.has_rows() else None
+        stack.callback(engines.close)
+        isa = os.environ.get("SENNIT_ISA") or (manifest.settings.get("isa") if manifest else None)
+        settings = engines.start(job, isa) | {"input": source.survey.digest}
+        with _writing(output):
+            if manifest is None:
+                manifest_file.write(manifest := Manifest(job.model, settings))
+            manifest.check(settings, str(output.path), "run it as before, or choose another --out")
+            states = output.recover(num_rows)
+            num_kept = num_rows - states.count(MISSING)
+            tally = Tally(num_rows, num_kept, num_kept, states.count(FAILED))
+            report(tally, None)
+            if num_kept < num_rows:
+                outcomes = engines.run(_missing(source, states), num_rows - num_kept, manifest)
+                for outcome in stack.enter_context(contextlib.closing(outcomes)):
+                    output.add(outcome)
+                    tally.num_finished += 1
+                    tally.num_failed += outcome.error is not None
+                    report(tally, outcome)
+            output.complete()
+    return tally
+
+
+def _missing(source: Input, states: bytearray) -> Iterator[Row]:
+    num_rows = 0
+    for num_rows, row in enumerate(source, 1):
+        if num_rows > len(states):
+            break
+        if states[row.index] == MISSING:
+            yield row
+    if num_rows != len(states):
+        raise SennitError(f"{source.path} changed while the job ran; restore it, and run the job again")
+
+
+@contextlib.contextmanager
+def _writing(output: Output) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, SennitError):
+            raise
+        raise SennitError(
+            f"can't write to {output.path}: {error.strerror or error}. Check the path, its permissions and "
+            "the free space; finished rows are kept, and the same command goes on from them"
+        ) from None
