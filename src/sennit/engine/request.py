@@ -30,6 +30,7 @@ class Prompt:
     boundaries: tuple[int, ...] = ()  # where later prompts are likely to part from this one
     cache_salt: str | None = None
     is_chat: bool = False
+    kept_tokens: frozenset[int] = frozenset()  # special tokens that the reply's text never skips
 
 
 class Request:
@@ -133,6 +134,7 @@ class Sequence:
                 params.stop or (),
                 include_stop=params.include_stop_str_in_output,
                 skip_special_tokens=params.skip_special_tokens,
+                kept_tokens=request.prompt.kept_tokens,
                 strip_leading_space=request.prompt.is_chat,
             )
         )

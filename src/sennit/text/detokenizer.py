@@ -1,7 +1,7 @@
 """Turning tokens into text as they are generated."""
 
 from codecs import utf_8_decode
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from sennit.errors import InvalidArgumentError
 from sennit.text.tokenizer import Tokenizer
@@ -17,6 +17,7 @@ class Detokenizer:
         *,
         include_stop: bool = False,
         skip_special_tokens: bool = True,
+        kept_tokens: Container[int] = (),
         strip_leading_space: bool = False,
     ) -> None:
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
@@ -25,6 +26,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._include_stop = include_stop
         self._skip_special_tokens = skip_special_tokens
+        self._kept_tokens = kept_tokens
         self._strip_space = strip_leading_space and tokenizer.strips_leading_space
         self._partial_character = b""
         self._held = ""  # the end of the text, while it may be the start of a stop string
@@ -35,7 +37,8 @@ class Detokenizer:
 
         Without `check_stop`, a stop string that ends in this token is ordinary text.
         """
-        if self.stopped is not None or (self._skip_special_tokens and self._tokenizer.is_special(token_id)):
+        is_skipped = self._skip_special_tokens and self._tokenizer.is_special(token_id)
+        if self.stopped is not None or (is_skipped and token_id not in self._kept_tokens):
             return ""
         data = self._partial_character + self._tokenizer.token_bytes(token_id)
         if self._strip_space and data:
