@@ -1,19 +1,15 @@
 """One step after another. Not thread-safe: `EngineThread` gives it a thread of its own."""
 
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sennit import validation as check
-from sennit.checkpoint import TensorSource
 from sennit.engine.loader import LoadedModel
 from sennit.engine.pacer import Pacer
 from sennit.engine.request import Request, Sequence
 from sennit.engine.scheduler import Scheduler
 from sennit.engine.taps import Courier
 from sennit.errors import GenerationError
-from sennit.plan.weights import check_finite
 
 # With only connectors to wait for, new commands are still seen this often.
 _BACKLOG_WAIT_SECONDS = 0.01
@@ -49,7 +45,7 @@ class EngineCore:
         )
         self._num_steps = self._num_prompt_tokens = self._num_computed_tokens = self._num_generated_tokens = 0
         self._step_seconds = 0.0
-        self._courier = Courier()
+        self._courier, self._array_courier = Courier(), Courier()  # arrays never wait for a slow connector
         self._pacer = Pacer(model.work, options.max_step_seconds) if options.max_step_seconds else None
 
     @property
@@ -59,7 +55,8 @@ class EngineCore:
     def add(self, request: Request) -> None:
         self._num_prompt_tokens += request.num_prompt_tokens
         if request.taps is not None:
-            request.open_streams(request.taps, self._courier, self.model.decoder.num_layers)
+            courier = self._array_courier if request.taps.returns_arrays else self._courier
+            request.open_streams(request.taps, courier, self.model.decoder.num_layers)
         self.scheduler.add(request)
 
     def abort(self, request: Request, error: BaseException | None = None) -> None:
@@ -77,11 +74,11 @@ class EngineCore:
         scheduler = self.scheduler
         max_tokens = max_tokens or self.model.options.max_num_batched_tokens
         chunks = scheduler.schedule(
-            max_tokens if self._pacer is None else self._pacer.limit(scheduler, max_tokens),
-            hold_taps=self._courier.is_behind,
+            max_tokens if self._pacer is None else self._pacer.limit(scheduler, max_tokens)
         )
         if not chunks:
-            return self._courier.wait(_BACKLOG_WAIT_SECONDS)
+            courier = self._courier if self._courier.is_behind else self._array_courier
+            return courier.wait(_BACKLOG_WAIT_SECONDS)
         results = self.model.runner.run(chunks)
         if self._pacer is not None:
             self._pacer.observe(chunks, self.model.runner.num_outputs, time.perf_counter() - started)
@@ -116,18 +113,11 @@ class EngineCore:
         self._num_steps += 1
         self._step_seconds += time.perf_counter() - started
 
-    def load_weights(self, arrays: Mapping[str, Any]) -> None:
+    def load_weights(self, weights: Any) -> None:
         """Running requests go on from their tokens so far, as if on a fresh engine."""
-        model = self.model
-        if not isinstance(arrays, Mapping):
-            raise check.refuse("weights", arrays, "a mapping from names to arrays, such as a state_dict")
-        tensors = model.decoder.canonical(
-            {str(name): TensorSource.from_array(x) for name, x in arrays.items()}
-        )
-        model.weights.check(tensors, partial=True)
-        check_finite(tensors)
+        tensors = self.model.checked_update(weights)
         self.scheduler.forget()
-        model.weights.load(tensors, model.runner.pool)
+        self.model.weights.load(tensors, self.model.runner.pool)
 
     def stats(self) -> Stats:
         scheduler, cache = self.scheduler, self.model.cache
@@ -161,4 +151,4 @@ class EngineCore:
         if sequence.stream is not None:
             sequence.stream.finish(sequence.tokens)
         if not request.num_unfinished:
-            self._courier.send(request.succeed) if request.streams else request.succeed()
+            request.streams[0].courier.send(request.succeed) if request.streams else request.succeed()

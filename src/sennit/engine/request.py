@@ -23,6 +23,29 @@ _MIN_TEMPERATURE = 1e-30
 _serial = itertools.count()
 
 
+def make_sampler(
+    params: SamplingParams, tokens: list[int], seed: int, sample_index: int, end_tokens: frozenset[int]
+) -> _native.Sampler:
+    bias = params.logit_bias or {}
+    return _native.Sampler(
+        tokens,
+        temperature=params.temperature if params.temperature > _MIN_TEMPERATURE and params.top_k != 1 else 0,
+        top_p=max(params.top_p, 1e-30),
+        min_p=params.min_p,
+        top_k=params.top_k,
+        repetition_penalty=params.repetition_penalty,
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        seed=seed,
+        sample_index=sample_index,
+        processed_logprobs=params.logprobs_mode == "processed_logprobs",
+        min_tokens=params.min_tokens,
+        end_tokens=sorted(end_tokens),
+        bias_tokens=list(bias),
+        bias_values=list(bias.values()),
+    )
+
+
 @dataclass(frozen=True)
 class Prompt:
     token_ids: list[int]
@@ -148,6 +171,10 @@ class Sequence:
         )
 
     @property
+    def is_held(self) -> bool:
+        return self.stream is not None and self.stream.must_wait
+
+    @property
     def first_unscored(self) -> int | None:
         """The first position whose logits the prompt's logprobs still need. The first sample gives them."""
         scored = self.request.output.prompt_logprobs
@@ -157,31 +184,14 @@ class Sequence:
 
     def start(self) -> None:
         """Called at first admission, so that a long queue holds little memory."""
-        request, params = self.request, self.request.params
+        request = self.request
         self.has_started = True
         self.tokens = list(self.tokens)
         if request.max_length == request.num_prompt_tokens:
             return
         self.constraint = request.constraint and request.constraint.copy()
-        bias = params.logit_bias or {}
-        self.sampler = _native.Sampler(
-            self.tokens,
-            temperature=params.temperature
-            if params.temperature > _MIN_TEMPERATURE and params.top_k != 1
-            else 0,
-            top_p=max(params.top_p, 1e-30),
-            min_p=params.min_p,
-            top_k=params.top_k,
-            repetition_penalty=params.repetition_penalty,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            seed=request.seed,
-            sample_index=self.output.index,
-            processed_logprobs=params.logprobs_mode == "processed_logprobs",
-            min_tokens=params.min_tokens,
-            end_tokens=sorted(request.stop_tokens),
-            bias_tokens=list(bias),
-            bias_values=list(bias.values()),
+        self.sampler = make_sampler(
+            request.params, self.tokens, request.seed, self.output.index, request.stop_tokens
         )
 
     def append(self, token: int, logprobs: LogprobRow | None) -> None:

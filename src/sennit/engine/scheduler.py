@@ -51,13 +51,13 @@ class Scheduler:
             request.salt = object()  # its samples still share their prompt
         self.waiting.extend(request.sequences)
 
-    def schedule(self, max_tokens: int, *, hold_taps: bool = False) -> list[Chunk]:
-        """The next step. With `hold_taps`, sequences that store hidden states sit it out."""
+    def schedule(self, max_tokens: int) -> list[Chunk]:
+        """The next step. Sequences that wait for their connector sit it out."""
         chunks: list[Chunk] = []
         for sequence, lease in list(self.running.items()):
             if not max_tokens or sequence.lease is None:
                 break
-            if hold_taps and sequence.stream is not None:
+            if sequence.is_held:
                 continue
             start, length = lease.num_computed, len(sequence.tokens)
             end = min(length, start + max_tokens, start + sequence.request.max_chunk_tokens)
@@ -67,7 +67,7 @@ class Scheduler:
                 chunks.append(Chunk(sequence, lease, start, end))
                 max_tokens -= end - start
         if self.waiting and not (self._is_full and self.running):
-            self._admit(chunks, max_tokens, hold_taps)
+            self._admit(chunks, max_tokens)
         for chunk in chunks:  # last, so that a snapshot never takes memory that a sequence needs
             if self.waiting and chunk.start < chunk.sequence.request.num_prompt_tokens:
                 self._mark_forks(chunk)
@@ -110,12 +110,13 @@ class Scheduler:
         self.cache.close(self.running.pop(sequence), keep=keep)
         sequence.lease = None
 
-    def _admit(self, chunks: list[Chunk], max_tokens: int, hold_taps: bool) -> None:
+    def _admit(self, chunks: list[Chunk], max_tokens: int) -> None:
         deferred: list[Sequence] = []
+        num_following = 0  # deferred sequences that keep a place, since they start soon
         self._is_full = False
-        while self.waiting and max_tokens and len(self.running) + len(deferred) < self._max_num_seqs:
+        while self.waiting and max_tokens and len(self.running) + num_following < self._max_num_seqs:
             sequence = self.waiting[0]
-            if hold_taps and sequence.stream is not None:
+            if sequence.is_held:
                 deferred.append(self.waiting.popleft())
                 continue
             limit = _reusable(sequence)
@@ -123,6 +124,7 @@ class Scheduler:
             if self._follows_another(sequence, lease.num_computed, limit):
                 self.cache.close(lease, keep=False)
                 deferred.append(self.waiting.popleft())
+                num_following += 1
                 continue
             chunk = self._place(sequence, lease, max_tokens)
             if chunk is None and not self.running:
@@ -178,7 +180,7 @@ class Scheduler:
             if lease.num_computed >= other.request.num_prompt_tokens or other.request.salt != request.salt:
                 continue
             needed = max(num_cached + _least_gain(sequence, other), lease.num_computed + 1)
-            if needed <= limit and tokens[:needed] == other.tokens[:needed]:
+            if needed <= limit and not other.is_held and tokens[:needed] == other.tokens[:needed]:
                 return True
         return False
 

@@ -26,7 +26,7 @@ from sennit.engine.connectors import (
 )
 from sennit.errors import InvalidArgumentError
 
-# While connectors are this far behind, sequences with taps wait and the others go on.
+# While a courier is this far behind, sequences with rows for it wait and the others go on.
 MAX_BACKLOG_BYTES = 64 << 20
 
 
@@ -41,6 +41,10 @@ class Taps:
     connector: Connector
     hidden_size: int
     dtype: str
+
+    @property
+    def returns_arrays(self) -> bool:
+        return isinstance(self.connector, ArrayConnector)
 
 
 @dataclass(frozen=True)
@@ -126,9 +130,14 @@ class RowStream:
     def __init__(self, taps: Taps, header: RowsHeader, courier: Courier) -> None:
         self.error: BaseException | None = None
         self.result: Any = None
-        self._taps, self._header, self._courier = taps, header, courier
+        self.courier = courier
+        self._taps, self._header = taps, header
         self._num_sent = 0
         self._writer: RowWriter | None = None
+
+    @property
+    def must_wait(self) -> bool:
+        return self.courier.is_behind and self._num_sent < self._taps.num_rows
 
     def remaining(self) -> TapRange | None:
         """What a lease must store. After a preemption, that leaves out the rows already sent."""
@@ -164,7 +173,7 @@ class RowStream:
         self._send(finish)
 
     def abort(self) -> None:
-        self._courier.send(self._abort)
+        self.courier.send(self._abort)
 
     def _send(self, call: Callable[[RowWriter], object], num_bytes: int = 0) -> None:
         def guarded() -> None:
@@ -175,13 +184,13 @@ class RowStream:
                     self._writer = self._taps.connector.open(self._header)
                 call(self._writer)
             except BaseException as error:
+                self._abort()  # first, so that whoever sees the error finds nothing left of the rows
                 self.error = error
-                self._abort()
 
-        self._courier.send(guarded, num_bytes)
+        self.courier.send(guarded, num_bytes)
 
     def _abort(self) -> None:
         writer, self._writer = self._writer, None
         if writer is not None:
-            with contextlib.suppress(Exception):  # the request has failed already, for a reason of its own
+            with contextlib.suppress(BaseException):  # the request fails anyway, for a reason of its own
                 writer.abort()
