@@ -21,7 +21,7 @@ class Runner:
         self.pool = _native.ThreadPool(threads)
         self.native_seconds = 0.0
         self.num_outputs = 0  # rows of logits in the latest step
-        self._plan = recorder.plan
+        self.plan = recorder.plan
         self._labels = recorder.labels
         self._pool_views = [pool.view() for pool in cache.pools]
         self._tap_pages, self._tap_ends = cache.tap_pool.view(), recorder.tap_ends
@@ -35,7 +35,7 @@ class Runner:
         wanted = [self._add(chunk) for chunk in chunks]
         depths = {chunk.sequence.request.last_point for chunk in chunks}
         stop = None if None in depths else max(self._tap_ends[point or 0] for point in depths)
-        self.native_seconds += self._plan.run(self.pool, batch, stop)
+        self.native_seconds += self.plan.run(self.pool, batch, stop)
         outputs = batch.output_tokens()
         tokens, self.num_outputs = iter(outputs), len(outputs)
         results: list[Result | None] = []
@@ -57,13 +57,13 @@ class Runner:
     @contextmanager
     def profile(self) -> Iterator[dict[str, float]]:
         totals: dict[str, float] = {}
-        self._plan.set_profiling(True)
+        self.plan.set_profiling(True)
         try:
             yield totals
-            for label, seconds in zip(self._labels, self._plan.seconds(), strict=True):
+            for label, seconds in zip(self._labels, self.plan.seconds(), strict=True):
                 totals[label] = totals.get(label, 0.0) + seconds
         finally:
-            self._plan.set_profiling(False)
+            self.plan.set_profiling(False)
 
     def _add(self, chunk: Chunk) -> tuple[list[LogprobRow], bool, LogprobRow | None]:
         """Returns the rows that scoring will fill, whether a token is sampled, and the row for its logprobs."""

@@ -1,0 +1,72 @@
+"""The `rollout_func` of TRL's GRPOTrainer."""
+
+from dataclasses import replace
+from typing import Any
+
+from sennit import validation as check
+from sennit.engine.options import EngineOptions
+from sennit.errors import InvalidArgumentError
+from sennit.rollout.batches import SamplingConfig
+from sennit.rollout.rollout import Rollout
+
+_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class TrlRolloutFunc:
+    """Builds its `Rollout` from the trainer at the first call, and syncs it when the step has changed."""
+
+    def __init__(self, seed: int | None, options: dict[str, Any]) -> None:
+        self.rollout: Rollout | None = None
+        self._seed, self._options = seed, options
+        self._model: Any = None
+        self._state: Any = None  # each `train()` makes another, and may have loaded other weights
+
+    def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
+        """One completion for each entry, since TRL has already repeated each prompt for its group."""
+        # The trainer's own method, so that templates, tools and special tokens are as in its other modes.
+        prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
+        if images:
+            raise InvalidArgumentError("a prompt holds an image; Sennit samples from text only")
+        rollout = self._synced(trainer)
+        room = max(rollout.max_model_len - max(map(len, prompt_ids)), 1)
+        completions = rollout.complete(prompt_ids, _read_settings(trainer, room))
+        rollout.release_cache()  # the backward pass needs the memory more
+        return {
+            "prompt_ids": prompt_ids,
+            "completion_ids": [completion.token_ids for completion in completions],
+            "logprobs": [completion.logprobs for completion in completions],
+        }
+
+    def _synced(self, trainer: Any) -> Rollout:
+        step = trainer.state.global_step
+        if self.rollout is None or trainer.model is not self._model:
+            tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+            seed = trainer.args.seed if self._seed is None else self._seed
+            # A group can span processes, whose rows are all numbered from 0.
+            seed = (seed + (trainer.accelerator.process_index << 32)) % 2**64
+            self.rollout = Rollout(trainer.model, tokenizer, seed=seed, **self._options)
+            self.rollout.step = step
+        elif step != self.rollout.step or trainer.state is not self._state:
+            self.rollout.sync_weights(step)
+        self._model, self._state = trainer.model, trainer.state
+        return self.rollout
+
+
+def trl_rollout_func(*, seed: int | None = None, **options: Any) -> TrlRolloutFunc:
+    """For `GRPOTrainer(rollout_func=...)`. The options are `Rollout`'s, and the seed defaults to the trainer's."""
+    EngineOptions.parse(**options)  # refuse a bad one now, and not at the first step
+    return TrlRolloutFunc(None if seed is None else check.integer("seed", seed, 0, 2**64 - 1), options)
+
+
+def _read_settings(trainer: Any, room: int) -> SamplingConfig:
+    settings = {name: getattr(trainer, name) for name in _SETTINGS}
+    settings["max_new_tokens"] = trainer.max_completion_length
+    for name, value in (trainer.args.generation_kwargs or {}).items():
+        if name not in settings:
+            raise InvalidArgumentError(
+                f"generation_kwargs has {name!r}, which Sennit's rollouts lack; use {', '.join(settings)}"
+            )
+        settings[name] = value
+    return replace(
+        SamplingConfig(room), **{name: value for name, value in settings.items() if value is not None}
+    )
