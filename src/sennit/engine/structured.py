@@ -14,12 +14,15 @@ from numpy.typing import NDArray
 from sennit import validation as check
 from sennit.errors import InvalidArgumentError
 from sennit.text import Tokenizer
+from sennit.text.messages import check_text
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
 _ARGUMENT = "structured_outputs"
+# Unbounded whitespace lets a weak model pad for ever.
+_SPACING = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,18 +65,35 @@ class StructuredOutputsParams:
         if self.choice is not None:
             return "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in self.choice)
         if self.regex is not None:
-            from llguidance import regex_to_lark
-
-            return f"start: /{regex_to_lark(self.regex)}/" if self.regex else 'start: ""'
+            return f"start: {_regex_expression(self.regex)}"
         try:
             schema = json.loads(self.json) if isinstance(self.json, str) else self.json
-            # Unbounded whitespace lets a weak model pad for ever.
-            spacing = {"x-guidance": {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}}
-            return "start: %json " + json.dumps(
-                {**({"type": "object"} if schema is None else schema), **spacing}, allow_nan=False
-            )
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidArgumentError(f"{_ARGUMENT}.json isn't a JSON schema: {error}", _ARGUMENT) from None
+        except (ValueError, RecursionError) as error:
+            raise _not_a_schema(error) from None
+        return "start: " + json_expression({"type": "object"} if self.json_object else schema, _SPACING)
+
+
+def json_expression(schema: object, options: Mapping[str, object]) -> str:
+    """A schema in Lark. llguidance's `options` replace the schema's own, which could loosen it."""
+    if not isinstance(schema, Mapping):
+        raise _not_a_schema(f"found {schema!r:.60}, expected an object")
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": options}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise _not_a_schema(error) from None
+
+
+def _not_a_schema(cause: object) -> InvalidArgumentError:
+    return InvalidArgumentError(f"{_ARGUMENT}.json isn't a JSON schema: {cause}", _ARGUMENT)
+
+
+def _regex_expression(regex: str) -> str:
+    from llguidance import regex_to_lark
+
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # regex_to_lark would drop it
+        raise check.refuse(_ARGUMENT, regex, "a regex that doesn't end in a lone backslash")
+    check_text(regex, f"{_ARGUMENT}.regex")
+    return f"/{regex_to_lark(regex)}/" if regex else '""'
 
 
 class Constraint:
