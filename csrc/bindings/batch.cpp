@@ -68,6 +68,15 @@ void bind_batch(nb::module_& module) {
             batch.copy(batch.hold(pool), source, target);
           },
           "pool"_a, "source"_a, "target"_a)
+      .def(
+          "bind",
+          [](HeldBatch& batch, const Array& keys, const Array& values, const OptionalArray& bias,
+             int bias_heads, int bias_row) {
+            batch.bind({batch.hold(keys), batch.hold(values), batch.hold(bias), bias_heads, bias_row});
+          },
+          "keys"_a.noconvert(), "values"_a.noconvert(), "bias"_a = nb::none(), "bias_heads"_a = 1,
+          "bias_row"_a = 0)
+      .def("pick", &Batch::pick, "first"_a, "count"_a)
       .def("tap", &Batch::tap, "point"_a, "pages"_a)
       .def_prop_ro("num_chunk_tables", &Batch::num_chunk_tables)
       .def(

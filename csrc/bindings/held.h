@@ -2,11 +2,13 @@
 #pragma once
 
 #include "bindings/array.h"
-#include "runtime/plan.h"
+#include "runtime/decode_loop.h"
 
 namespace sennit {
 
 struct HeldBatch : Batch, Keeper {};
+
+struct HeldDecodeLoop : DecodeLoop, Keeper {};
 
 struct HeldPlan : Plan, Keeper {
   using Plan::Plan;

@@ -12,6 +12,7 @@ using namespace nb::literals;
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("BLOCK_INPUTS") = kBlockInputs;
   module.attr("MAX_THREADS") = kMaxThreads;
   module.attr("HUGE_PAGE_BYTES") = kHugePageBytes;
   module.def("system_page_bytes", system_page_bytes);
@@ -20,7 +21,9 @@ NB_MODULE(_native, module) {
       .value("float32", DType::kFloat32)
       .value("bfloat16", DType::kBFloat16)
       .value("float16", DType::kFloat16)
-      .value("int32", DType::kInt32);
+      .value("int32", DType::kInt32)
+      .value("int8", DType::kInt8)
+      .value("int4", DType::kInt4);
 
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)

@@ -1,3 +1,4 @@
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/held.h"
@@ -32,10 +33,11 @@ void bind_layouts(nb::module_& module) {
       .def(
           "__init__",
           [](HeldMatrix* self, const Kernels& kernels, DType dtype, int outputs, int inputs, int groups,
-             bool gated) {
-            new (self) HeldMatrix{make_matrix(kernels, dtype, groups, outputs, inputs, gated), {}};
+             bool gated, bool wide) {
+            new (self) HeldMatrix{make_matrix(kernels, dtype, groups, outputs, inputs, gated, wide), {}};
           },
-          "kernels"_a, "dtype"_a, "outputs"_a, "inputs"_a, "groups"_a = 1, "gated"_a = false)
+          "kernels"_a, "dtype"_a, "outputs"_a, "inputs"_a, "groups"_a = 1, "gated"_a = false,
+          "wide"_a = false)
       .def(
           "attach",
           [](HeldMatrix& matrix, const Array& storage) {
@@ -55,10 +57,32 @@ void bind_layouts(nb::module_& module) {
 
   nb::class_<PageLayout>(module, "PageLayout")
       .def(nb::new_(&make_page_layout), "kernels"_a, "dtype"_a, "heads"_a, "key_dim"_a, "value_dim"_a,
-           "latent"_a = false)
+           "latent"_a = false, "quantized"_a = false)
       .def_prop_ro("nbytes", &PageLayout::bytes);
 
   nb::class_<Window>(module, "Window").def(nb::init<int, int>(), "sliding"_a = 0, "chunk"_a = 0);
+}
+
+void bind_decode_loop(nb::module_& module) {
+  nb::class_<HeldDecodeLoop>(module, "DecodeLoop")
+      .def(nb::init<>())
+      .def(
+          "add",
+          [](HeldDecodeLoop& loop, std::shared_ptr<Sampler> sampler, std::vector<std::vector<int32_t>> tables,
+             int start, const Array& tokens, const Array& logprobs) {
+            loop.add(std::move(sampler), std::move(tables), start, loop.hold(tokens), loop.hold(logprobs));
+          },
+          "sampler"_a, "tables"_a, "start"_a, "tokens"_a.noconvert(), "logprobs"_a.noconvert())
+      .def(
+          "run",
+          [](HeldDecodeLoop& loop, HeldPlan& plan, ThreadPool& pool, int max_steps) {
+            const nb::gil_scoped_release unlocked;
+            return loop.run(plan, pool, max_steps);
+          },
+          "plan"_a, "pool"_a, "max_steps"_a)
+      .def("lengths", &DecodeLoop::lengths)
+      .def_ro("num_steps", &DecodeLoop::num_steps)
+      .def_ro("num_computed_tokens", &DecodeLoop::num_computed_tokens);
 }
 
 }  // namespace
@@ -86,6 +110,11 @@ void bind_plan(nb::module_& module) {
   const auto no_activation = Activation::kNone;
   def_op<Pack, A, HeldMatrix, int, int, bool>(plan, "pack", "source"_a, "matrix"_a, "group"_a = 0,
                                               "first"_a = 0, "up"_a = false);
+  def_op<Quantize, A, DType, A, A, A>(plan, "quantize", "source"_a, "dtype"_a, "codes"_a, "scales"_a,
+                                      "zeros"_a);
+  def_op<PackBlocks, A, A, A, HeldMatrix, int, int, bool>(plan, "pack_blocks", "codes"_a, "scales"_a,
+                                                          "zeros"_a, "matrix"_a, "group"_a = 0, "first"_a = 0,
+                                                          "up"_a = false);
   def_op<Embed, HeldMatrix, A, float, bool>(plan, "embed", "table"_a, "out"_a, "scale"_a = 1.0,
                                             "add_positions"_a = false);
   def_op<Linear, A, HeldMatrix, A, Maybe, Activation, float, bool, Maybe, int, int>(
@@ -101,10 +130,10 @@ void bind_plan(nb::module_& module) {
   def_op<RotaryTable, A, A, float>(plan, "rotary_table", "frequencies"_a, "out"_a, "scale"_a = 1.0);
   def_op<TemperatureTable, A, float, float>(plan, "temperature_table", "out"_a, "period"_a, "scale"_a);
   def_op<Rotate, A, A, int, bool>(plan, "rotate", "x"_a, "table"_a, "head_dim"_a, "interleaved"_a = false);
-  def_op<WriteCache, A, Maybe, A, PageLayout, int>(plan, "write_cache", "keys"_a, "values"_a.none(),
-                                                   "pages"_a, "layout"_a, "track"_a);
-  def_op<Attention, A, A, A, PageLayout, int, float, Window, float, Maybe, Maybe, Maybe>(
-      plan, "attention", "queries"_a, "out"_a, "pages"_a, "layout"_a, "track"_a, "scale"_a, "window"_a,
+  def_op<WriteCache, A, Maybe, Maybe, PageLayout, int>(plan, "write_cache", "keys"_a, "values"_a.none(),
+                                                       "pages"_a.none(), "layout"_a, "track"_a);
+  def_op<Attention, A, A, Maybe, PageLayout, int, float, Window, float, Maybe, Maybe, Maybe>(
+      plan, "attention", "queries"_a, "out"_a, "pages"_a.none(), "layout"_a, "track"_a, "scale"_a, "window"_a,
       "softcap"_a = 0.0, "slopes"_a = none, "sinks"_a = none, "partials"_a = none);
   def_op<Convolve, A, A, A, Maybe, Activation, A, int>(
       plan, "convolve", "x"_a, "out"_a, "taps"_a, "bias"_a.none(), "activation"_a, "states"_a, "track"_a);
@@ -122,9 +151,11 @@ void bind_plan(nb::module_& module) {
   def_op<Combine, A, A, Maybe, A, float>(plan, "combine", "sorted"_a, "places"_a, "weights"_a.none(), "out"_a,
                                          "scale"_a = 1.0);
   def_op<StoreRows, A, A, int>(plan, "store_rows", "x"_a, "pages"_a, "point"_a);
+  def_op<GatherPicked, A, A>(plan, "gather_picked", "x"_a, "out"_a);
   def_op<GatherOutputs, A, A>(plan, "gather_outputs", "x"_a, "out"_a);
   def_op<Sample, A>(plan, "sample", "logits"_a);
   def_op<Probe, A, DType, int64_t, A>(plan, "probe", "memory"_a, "dtype"_a, "rounds"_a, "operations"_a);
+  bind_decode_loop(module);
 }
 
 }  // namespace sennit

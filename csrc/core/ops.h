@@ -16,6 +16,27 @@ struct Pack {
   bool up;
 };
 
+// Chooses the codes, scales and zeros that come closest to `source`, as Matrix defines them. A row of codes
+// is in order, and int4 has the earlier of two in the low half of a byte. Each scale is exact in fp16.
+struct Quantize {
+  Tensor source;
+  DType dtype;
+  Tensor codes;
+  Tensor scales;
+  Tensor zeros;
+};
+
+// Pack, for rows in the form that Quantize writes.
+struct PackBlocks {
+  Tensor codes;
+  Tensor scales;
+  Tensor zeros;
+  Matrix matrix;
+  int group;
+  int first;
+  bool up;
+};
+
 // out = scale * table[token], or out += table[position] for learned positions.
 struct Embed {
   Matrix table;
@@ -88,7 +109,8 @@ struct Rotate {
   bool interleaved;
 };
 
-// `pages` has a row per page, and each sequence's table for `track` lists its pages.
+// `pages` has a row per page, and each sequence's table for `track` lists its pages. In this op and the
+// next, absent pages mean the caller's own buffers, and `track` then counts the sequence's bindings.
 struct WriteCache {
   Tensor keys;
   Tensor values;
@@ -197,6 +219,12 @@ struct StoreRows {
   int point;
 };
 
+// Copies the rows that the step has picked, to the start of `out`.
+struct GatherPicked {
+  Tensor x;
+  Tensor out;
+};
+
 // Copies the rows that the step's outputs name.
 struct GatherOutputs {
   Tensor x;
@@ -217,10 +245,14 @@ struct Probe {
 
 // clang-format off
 #define SENNIT_FOR_EACH_OP(X) \
-  X(Pack) X(Embed) X(Linear) X(Norm) X(Map) X(RotaryTable) X(TemperatureTable) X(Rotate) X(WriteCache) \
-  X(Attention) X(Convolve) X(DeltaRule) X(MambaScan) X(Route) X(Combine) X(StoreRows) \
-  X(GatherOutputs) X(Sample) X(Probe)
+  X(Pack) X(Quantize) X(PackBlocks) X(Embed) X(Linear) X(Norm) X(Map) X(RotaryTable) X(TemperatureTable) \
+  X(Rotate) X(WriteCache) X(Attention) X(Convolve) X(DeltaRule) X(MambaScan) X(Route) X(Combine) \
+  X(StoreRows) X(GatherPicked) X(GatherOutputs) X(Sample) X(Probe)
 // clang-format on
+
+// Whether the CPU sums products of bytes in vectors of this size: VNNI, or Arm's dot product. Integer sums
+// are exact either way, so this doesn't make another instruction set.
+bool has_byte_dot(int vector_bytes);
 
 struct Kernels {
   const char* name;
@@ -235,6 +267,7 @@ struct Kernels {
     return weights == DType::kBFloat16 && bf16_inputs ? DType::kBFloat16 : DType::kFloat32;
   }
   SENNIT_INLINE int depth(DType weights, int inputs) const {
+    if (is_quantized(weights)) return round_up(inputs, kBlockInputs);
     return round_up(inputs, weights == DType::kBFloat16 ? bf16_depth_multiple : 1);
   }
 };

@@ -34,6 +34,15 @@ struct Chunk {
   int num_rows;
 };
 
+// One layer's keys and values in a caller's buffers, each [heads * capacity, head size].
+struct Binding {
+  Tensor keys;
+  Tensor values;
+  Tensor bias;  // optional, added to the scores: [bias_heads * queries, keys]
+  int bias_heads;
+  int bias_row;  // among one head's, for the sequence's first row
+};
+
 struct Sequence {
   int first_row = 0;
   int num_rows = 0;
@@ -41,6 +50,8 @@ struct Sequence {
   int num_tables = 0;
   const Table* tables = nullptr;  // one per cache track
   int first_chunk = 0;
+  int num_bindings = 0;
+  const Binding* bindings = nullptr;
 };
 
 // Asks for a sequence's new rows at one point of the plan. The table starts at the first new row's page.
@@ -96,6 +107,8 @@ struct Step {
   const Chunk* chunks = nullptr;
   int num_taps = 0;
   const Tap* taps = nullptr;
+  Table picked;
+  Byte* workspace = nullptr;  // shared by the threads, for use within one op
 };
 
 }  // namespace sennit

@@ -1,6 +1,6 @@
-// Paged attention: writing the cache, and dividing queries and segments among threads.
+// Attention: dividing queries and segments among threads.
 #include "kernels/kernels.h"
-#include "kernels/panel.h"
+#include "kernels/pages.h"
 #include "kernels/segment.h"
 
 namespace sennit::SENNIT_ISA {
@@ -87,6 +87,14 @@ class BlockAttention {
   int first_key() const { return queries_[0].first_key; }
   int last_key() const { return queries_[block_.num_rows - 1].position; }
 
+  const float* bias(int row) const {
+    if (op_.pages) return nullptr;
+    const Binding& binding = block_.sequence->bindings[op_.track];
+    if (!binding.bias) return nullptr;
+    const int64_t first = query_head(row) % binding.bias_heads * (binding.bias.rows / binding.bias_heads);
+    return binding.bias.row<float>(first + binding.bias_row + token(row));
+  }
+
   void load_queries() {
     const PageLayout& layout = op_.layout;
     const DType input = input_dtype(layout.dtype);
@@ -97,7 +105,7 @@ class BlockAttention {
     for (int row = 0; row < block_.num_rows; ++row) {
       const int position = block_.sequence->start + token(row), head = query_head(row);
       queries_[row] = {position, op_.window.first_key(position),
-                       op_.slopes ? op_.slopes.row<float>(0)[head] : 0};
+                       op_.slopes ? op_.slopes.row<float>(0)[head] : 0, bias(row)};
       const Byte* source = op_.queries.row(block_.sequence->first_row + token(row));
       for (int channel = 0; channel < depth; channel += kLanes) {
         const int count = layout.key_dim - channel;
@@ -108,34 +116,25 @@ class BlockAttention {
     }
   }
 
-  Byte* page_keys(int page, int head) const {
-    return op_.pages.row(block_.sequence->tables[op_.track].entries[page]) + head * op_.layout.head_bytes();
-  }
-
-  // The values of a latent page are its keys, transposed.
-  const Byte* stage_latent(Byte* keys, Scratch& scratch) const {
-    const PageLayout& layout = op_.layout;
-    Byte* values = scratch.take<Byte>(layout.value_bytes());
-    transpose_keys({keys, layout.dtype, kPanel}, values, layout);
-    return values;
-  }
-
   template <class Body>
   void for_segment_tiles(int index, Body body) const {
     const PageLayout& layout = op_.layout;
     const int first_page = first_key() / kPageTokens, last_page = last_key() / kPageTokens;
     const int next_head = least(block_.head + 1, layout.heads - 1);
+    const Sequence& sequence = *block_.sequence;
     Scratch scratch = scratch_;
     Segment segment;
     segment.first_key = index * kSegmentKeys;
     for (int i = 0; i < kSegmentPages; ++i) {
       const int page = index * kSegmentPages + i, next = page + kSegmentPages;
       if (page < first_page || page > last_page) continue;
-      Byte* keys = page_keys(page, block_.head);
-      segment.keys[i] = keys;
-      segment.values[i] = layout.latent ? stage_latent(keys, scratch) : keys + layout.key_bytes();
-      segment.next_keys[i] = next <= last_page ? page_keys(next, block_.head)
-                                               : page_keys(least(first_page + i, last_page), next_head);
+      const PageView view = read_page(op_, sequence, block_.head, page, scratch);
+      segment.keys[i] = view.keys;
+      segment.values[i] = view.values;
+      segment.next_keys[i] = !op_.pages || layout.quantized ? view.keys
+                             : next <= last_page
+                                 ? page_data(op_, sequence, block_.head, next)
+                                 : page_data(op_, sequence, next_head, least(first_page + i, last_page));
     }
     for_tiles(block_.num_rows, [&](int tile, int num_tiles, int first, int rows) {
       body(QueryTile{x_ + first * x_stride_, x_stride_, queries_ + first, rows, tile, num_tiles}, first,
@@ -225,31 +224,6 @@ void run(const Attention& op, const Step& step, Worker& worker) {
             rows);
     }
     attention.write_output(total);
-  });
-}
-
-void run(const WriteCache& op, const Step& step, Worker& worker) {
-  const PageLayout& layout = op.layout;
-  worker.split(int64_t{step.num_rows} * layout.heads, [&](int64_t item) {
-    const int row = item / layout.heads, head = item % layout.heads;
-    const Sequence& sequence = step.sequences[step.row_sequences[row]];
-    const int position = step.positions[row], token = position % kPageTokens;
-    // Neighbouring tokens share words, so the first row in a page writes the others too.
-    if (row != sequence.first_row && token != 0) return;
-    const int count = least(kPageTokens - token, sequence.first_row + sequence.num_rows - row);
-    const auto head_rows = [&](const Tensor& x, int width) {
-      return Rows{x.row(row) + int64_t{head} * width * size_of(x.dtype), x.dtype, x.stride, count, width};
-    };
-    Byte* keys =
-        op.pages.row(sequence.tables[op.track].entries[position / kPageTokens]) + head * layout.head_bytes();
-    const Panel panel{keys, layout.dtype, kPanel};
-    write_columns(head_rows(op.keys, layout.key_dim), panel, token);
-    // A page may be reused, and its padding takes part in the products.
-    for (int depth = layout.key_dim; depth < layout.key_depth; ++depth) {
-      for (int column = 0; column < kPanel; column += kLanes) panel.set(depth, column, Vec{});
-    }
-    if (!layout.latent)
-      write_values(head_rows(op.values, layout.value_dim), keys + layout.key_bytes(), layout, token);
   });
 }
 

@@ -1,7 +1,8 @@
 // Packed matrices: filling them, multiplying by them, and reading embeddings out of them.
+#include "kernels/block_tile.h"
 #include "kernels/kernels.h"
 #include "kernels/panel.h"
-#include "kernels/tile.h"
+#include "kernels/quantize.h"
 
 namespace sennit::SENNIT_ISA {
 namespace {
@@ -10,6 +11,9 @@ namespace {
 constexpr int64_t kBlockBytes = 384 << 10;
 // How far a lone tile prefetches ahead of itself: enough to cover the latency of memory.
 constexpr int64_t kStreamAhead = 4096;
+
+// Up to this many rows, each thread quantises them all for itself, which costs less than a barrier.
+constexpr int kPrivateRows = 2;
 
 struct Block {
   int group;
@@ -41,7 +45,22 @@ SENNIT_INLINE void finish(const Linear& op, const float* sums, int rows, Byte* o
       });
 }
 
-void multiply_block(const Linear& op, const Block& block, int panel_index) {
+// x as the tiles of a quantised matrix read it.
+Tensor quantize_rows(const Linear& op, const Step& step, Worker& worker, Scratch& scratch) {
+  const BlockProduct product(op.matrix);
+  const int rows = op.offsets ? op.offsets.row<int32_t>(0)[op.matrix.groups] : step.num_rows;
+  Tensor x{step.workspace, rows, product.row_bytes(), product.row_bytes(), DType::kBytes};
+  const auto quantize = [&](int64_t row) { product.quantize(op.x.row<float>(row), x.row(row)); };
+  if (rows > kPrivateRows) {
+    worker.split(rows, quantize);
+  } else {
+    x.data = scratch.take<Byte>(rows * x.stride);
+    for (int row = 0; row < rows; ++row) quantize(row);
+  }
+  return x;
+}
+
+void multiply_block(const Linear& op, const Tensor& x, const Block& block, int panel_index) {
   const Matrix& matrix = op.matrix;
   const Byte* panel = matrix.panel(block.group, panel_index);
   const int first_output = panel_index * matrix.panel_outputs();
@@ -59,9 +78,13 @@ void multiply_block(const Linear& op, const Block& block, int panel_index) {
     }
     const int64_t bytes = matrix.panel_bytes();
     const int64_t ahead = num_tiles == 1 ? kStreamAhead : bytes + bytes * tile / num_tiles;
-    multiply(matrix.dtype, rows, kPanel,
-             {op.x.row(row) + x_offset, op.x.stride, sums, kPanel, &panel, 1, 0, matrix.depth, matrix.depth,
-              &panel, ahead, num_tiles});
+    if (is_quantized(matrix.dtype)) {
+      BlockProduct(matrix).multiply(x.row(row), rows, panel, sums, ahead, num_tiles);
+    } else {
+      multiply(matrix.dtype, rows, kPanel,
+               {x.row(row) + x_offset, x.stride, sums, kPanel, &panel, 1, 0, matrix.depth, matrix.depth,
+                &panel, ahead, num_tiles});
+    }
     if (matrix.gated) {
       finish<true>(op, sums, rows, out, first_output, width);
     } else {
@@ -74,10 +97,13 @@ void multiply_block(const Linear& op, const Block& block, int panel_index) {
 
 void run(const Linear& op, const Step& step, Worker& worker) {
   const Matrix& matrix = op.matrix;
-  const int64_t fitting_tiles = kBlockBytes / (int64_t{matrix.depth} * size_of(op.x.dtype) * kTileRows);
+  Scratch scratch = worker.scratch();
+  const Tensor x = is_quantized(matrix.dtype) ? quantize_rows(op, step, worker, scratch) : op.x;
+  const int64_t row_bytes = is_quantized(matrix.dtype) ? x.stride : int64_t{matrix.depth} * size_of(x.dtype);
+  const int64_t fitting_tiles = kBlockBytes / (row_bytes * kTileRows);
   const int64_t block_rows = most(fitting_tiles, 4) * kTileRows;
 
-  Block* blocks = worker.scratch().take<Block>(matrix.groups * (1 + op.x.rows / block_rows));
+  Block* blocks = scratch.take<Block>(matrix.groups * (1 + op.x.rows / block_rows));
   int64_t num_blocks = 0;
   for (int group = 0; group < matrix.groups; ++group) {
     const int first = op.offsets ? op.offsets.row<int32_t>(0)[group] : 0;
@@ -90,7 +116,7 @@ void run(const Linear& op, const Step& step, Worker& worker) {
   }
   const int64_t panels = matrix.panels();
   worker.share(num_blocks * panels,
-               [&](int64_t item) { multiply_block(op, blocks[item / panels], item % panels); });
+               [&](int64_t item) { multiply_block(op, x, blocks[item / panels], item % panels); });
 }
 
 void run(const Pack& op, const Step&, Worker& worker) {
@@ -112,7 +138,11 @@ void run(const Embed& op, const Step& step, Worker& worker) {
   float* values = worker.scratch().take<float>(table.inputs);
   worker.split(step.num_rows, [&](int64_t row) {
     const int id = op.add_positions ? step.positions[row] : step.tokens[row];
-    read_column({table.panel(0, id / kPanel), table.dtype, kPanel}, id % kPanel, table.inputs, values);
+    if (is_quantized(table.dtype)) {
+      read_quantized_column(table, table.panel(0, id / kPanel), id % kPanel, values);
+    } else {
+      read_column({table.panel(0, id / kPanel), table.dtype, kPanel}, id % kPanel, table.inputs, values);
+    }
     float* out = op.out.row<float>(row);
     for (int i = 0; i < table.inputs; ++i) out[i] = values[i] * op.scale + (op.add_positions ? out[i] : 0);
   });

@@ -104,6 +104,13 @@ void run(const Rotate& op, const Step& step, Worker& worker) {
   });
 }
 
+void run(const GatherPicked& op, const Step& step, Worker& worker) {
+  if (step.picked.size == 0) return;
+  worker.split(step.picked.size, [&](int64_t row) {
+    std::memcpy(op.out.row(row), op.x.row(step.picked.entries[row]), op.x.columns * size_of(op.x.dtype));
+  });
+}
+
 void run(const GatherOutputs& op, const Step& step, Worker& worker) {
   worker.split(step.num_rows, [&](int64_t row) {
     std::memcpy(op.out.row(row), op.x.row(step.outputs[row].row), op.x.columns * size_of(op.x.dtype));

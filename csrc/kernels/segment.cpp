@@ -31,7 +31,10 @@ SENNIT_INLINE float prepare_scores(const Attention& op, const Query& query, cons
     for (int key = computed.begin; key < computed.end; key += kLanes) {
       Vec score = load(scores + key) * op.scale;
       if (op.softcap > 0) score = tanh(score * (1 / op.softcap)) * op.softcap;
-      const Vec distance = to_floats(query.position - segment.first_key - key - lane_indices());
+      const int first = segment.first_key + key;
+      if (query.bias && first <= query.position)
+        score += load_floats(query.bias, first, query.position + 1 - first);
+      const Vec distance = to_floats(query.position - first - lane_indices());
       store(scores + key, fma(distance, splat(-query.slope), score));
     }
   }
@@ -101,7 +104,7 @@ void compute(const Attention& op, const QueryTile& tile, const Segment& segment,
   }
 
   // Plain scores take their scale inside the exponential, which saves a pass.
-  const bool plain = op.softcap == 0 && !op.slopes && op.scale > 0;
+  const bool plain = op.softcap == 0 && !op.slopes && !tile.queries[0].bias && op.scale > 0;
   const float scale = plain ? op.scale * kLog2E : kLog2E;
   for (int row = 0; row < tile.rows; ++row) {
     out.largest(row) =

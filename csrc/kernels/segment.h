@@ -17,6 +17,7 @@ struct Query {
   int position;
   int first_key;
   float slope;
+  const float* bias;  // optional, by key
 };
 
 // The pages of one head in one segment, and what to prefetch while multiplying by them.

@@ -3,32 +3,6 @@
 namespace sennit::SENNIT_ISA {
 namespace {
 
-// The widest pass whose accumulators, weights, broadcast and mask fit the registers.
-constexpr int vectors_per_pass(int rows, int columns) {
-  int vectors = columns / kLanes;
-  while (vectors > 2 && (rows + 1) * vectors > kAccumulators + 2) vectors /= 2;
-  return vectors;
-}
-
-// Addresses rows as base + {0, 1, 2} * stride. Left alone, GCC wants a register per row and spills them.
-template <int kRows>
-struct RowCursor {
-  const Byte* bases[ceil_div(kRows, 3)];
-  int64_t stride;
-
-  SENNIT_INLINE RowCursor(const Byte* first, int64_t stride) : stride(stride) {
-    unroll<ceil_div(kRows, 3)>(SENNIT_UNROLLED(i) { bases[i] = first + 3 * i * stride; });
-  }
-  SENNIT_INLINE const Byte* operator[](int row) const { return bases[row / 3] + row % 3 * stride; }
-  SENNIT_INLINE void advance(int bytes) {
-    unroll<ceil_div(kRows, 3)>(SENNIT_UNROLLED(i) {
-      const Byte* base = bases[i] + bytes;
-      asm("" : "+r"(base));
-      bases[i] = base;
-    });
-  }
-};
-
 // Adds one word of depth: a pair for bf16, a single input otherwise.
 template <DType kWeights, int kRows, int kVectors>
 SENNIT_INLINE void accumulate(const RowCursor<kRows>& x, const Byte* weights, Vec (&sums)[kRows][kVectors]) {

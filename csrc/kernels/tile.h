@@ -42,6 +42,32 @@ SENNIT_INLINE constexpr DType input_dtype(DType weights) {
   return weights == DType::kBFloat16 && (kHasBf16Dot || kHasTiles) ? DType::kBFloat16 : DType::kFloat32;
 }
 
+// The widest pass whose accumulators, weights, broadcast and mask fit the registers.
+constexpr int vectors_per_pass(int rows, int columns) {
+  int vectors = columns / kLanes;
+  while (vectors > 2 && (rows + 1) * vectors > kAccumulators + 2) vectors /= 2;
+  return vectors;
+}
+
+// Addresses rows as base + {0, 1, 2} * stride. Left alone, GCC wants a register per row and spills them.
+template <int kRows>
+struct RowCursor {
+  const Byte* bases[ceil_div(kRows, 3)];
+  int64_t stride;
+
+  SENNIT_INLINE RowCursor(const Byte* first, int64_t stride) : stride(stride) {
+    unroll<ceil_div(kRows, 3)>(SENNIT_UNROLLED(i) { bases[i] = first + 3 * i * stride; });
+  }
+  SENNIT_INLINE const Byte* operator[](int row) const { return bases[row / 3] + row % 3 * stride; }
+  SENNIT_INLINE void advance(int bytes) {
+    unroll<ceil_div(kRows, 3)>(SENNIT_UNROLLED(i) {
+      const Byte* base = bases[i] + bytes;
+      asm("" : "+r"(base));
+      bases[i] = base;
+    });
+  }
+};
+
 // Cuts rows into the fewest tiles, of nearly equal height, and calls body(tile, num_tiles, first, height).
 template <class Body>
 SENNIT_INLINE void for_tiles(int rows, Body body) {

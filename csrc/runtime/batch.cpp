@@ -30,7 +30,7 @@ const Sampling* Sampler::view() {
 void Batch::clear() {
   const auto clear_all = [](auto&... lists) { (lists.clear(), ...); };
   clear_all(sequences_, tokens_, positions_, row_sequences_, table_entries_, tables_, outputs_, sources_,
-            copies_, chunks_, taps_, tap_entries_);
+            copies_, chunks_, taps_, tap_entries_, bindings_, picked_);
 }
 
 void Batch::add_sequence(const std::vector<int32_t>& tokens, int start,
@@ -96,6 +96,17 @@ void Batch::tap(int point, const std::vector<int32_t>& pages) {
   tap_entries_.insert(tap_entries_.end(), pages.begin(), pages.end());
 }
 
+void Batch::bind(const Binding& binding) {
+  require(!sequences_.empty(), "add a sequence before its buffers");
+  bindings_.push_back(binding);
+  ++sequences_.back().num_bindings;
+}
+
+void Batch::pick(int first, int count) {
+  require(first >= 0 && int64_t{first} + count <= kMaxPosition, "row ", first, " is out of range");
+  for (int i = 0; i < count; ++i) picked_.push_back(first + i);
+}
+
 void Batch::copy(Tensor pool, int64_t source, int64_t target) {
   require(std::min(source, target) >= 0 && std::max(source, target) < pool.rows && source != target,
           "a copy needs two different rows of the pool");
@@ -121,7 +132,11 @@ Step Batch::view(bool with_chunks) {
   entries = tap_entries_.data();
   for (Tap& tap : taps_) tap.pages.entries = std::exchange(entries, entries + tap.pages.size);
   const Table* tables = tables_.data();
-  for (Sequence& sequence : sequences_) sequence.tables = std::exchange(tables, tables + sequence.num_tables);
+  const Binding* bindings = bindings_.data();
+  for (Sequence& sequence : sequences_) {
+    sequence.tables = std::exchange(tables, tables + sequence.num_tables);
+    sequence.bindings = std::exchange(bindings, bindings + sequence.num_bindings);
+  }
   for (size_t i = 0; i < outputs_.size(); ++i) {
     if (sources_[i].sampler) outputs_[i].sampling = sources_[i].sampler->view();
   }
@@ -135,7 +150,8 @@ Step Batch::view(bool with_chunks) {
           .num_chunks = int(chunks_.size()),
           .chunks = chunks_.data(),
           .num_taps = int(taps_.size()),
-          .taps = taps_.data()};
+          .taps = taps_.data(),
+          .picked = {picked_.data(), int(picked_.size())}};
 }
 
 void Batch::check_outputs(int vocab_size) const {

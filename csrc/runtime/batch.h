@@ -41,6 +41,12 @@ class Batch {
   // Asks for the last sequence's rows at a tap point.
   void tap(int point, const std::vector<int32_t>& pages);
 
+  // Gives the last sequence its next pair of buffers.
+  void bind(const Binding& binding);
+
+  // Adds rows to those that GatherPicked copies.
+  void pick(int first, int count);
+
   // Copies one row of a pool to another before the step.
   void copy(Tensor pool, int64_t source, int64_t target);
 
@@ -74,6 +80,8 @@ class Batch {
   std::vector<Copy> copies_;
   std::vector<Tap> taps_;
   std::vector<int32_t> tap_entries_;
+  std::vector<Binding> bindings_;
+  std::vector<int32_t> picked_;
   std::vector<Chunk> chunks_;
   int64_t num_chunk_tables_ = 0;
 };

@@ -23,6 +23,23 @@ void require_optional_floats(const char* name, const Tensor& tensor, int64_t row
   if (tensor) require_shape(name, tensor, DType::kFloat32, rows, columns);
 }
 
+template <class Op>
+void require_place(const Op& op, int64_t rows) {
+  require(op.group >= 0 && op.group < op.matrix.groups && op.first >= 0 &&
+              op.first + rows <= op.matrix.outputs && (op.matrix.gated || !op.up),
+          "the rows to pack lie outside the matrix");
+}
+
+template <class Op>
+void require_blocks(const Op& op, DType dtype, int64_t rows, int64_t inputs) {
+  require(is_quantized(dtype), "blocks are int8 or int4");
+  const int64_t blocks = ceil_div(inputs, kBlockInputs);
+  require_shape("codes", op.codes, DType::kBytes, rows,
+                blocks * kBlockInputs / (dtype == DType::kInt4 ? 2 : 1));
+  require_shape("scales", op.scales, DType::kFloat32, rows, blocks);
+  require_shape("zeros", op.zeros, DType::kBytes, rows, blocks);
+}
+
 }  // namespace
 
 void Contract::begin_head(int max_outputs) {
@@ -47,11 +64,16 @@ void Contract::require_float32_rows(const char* name, const Tensor& tensor, int6
 
 void Contract::require_pages(const Tensor& pages, const PageLayout& layout, int track, Window window) {
   require_body();
-  require_shape("pages", pages, DType::kBytes, 0, layout.bytes());
   require(layout.key_depth == kernels_.depth(layout.dtype, layout.key_dim),
           "the pages belong to another instruction set");
   require(track >= 0 && window.sliding >= 0 && window.chunk >= 0,
           "the track and the window can't be negative");
+  if (!pages) {
+    require(!layout.latent && !layout.quantized, "a caller's buffers hold plain keys and values");
+    bound_tracks_.push_back({track, layout});
+    return;
+  }
+  require_shape("pages", pages, DType::kBytes, 0, layout.bytes());
   const PagedTrack need{track, pages.rows, window.sliding, window.chunk};
   if (std::find(paged_tracks_.begin(), paged_tracks_.end(), need) == paged_tracks_.end())
     paged_tracks_.push_back(need);
@@ -70,9 +92,19 @@ void Contract::require_states(const Tensor& states, int64_t floats, int track, c
 void Contract::add(const Pack& op) {
   require(op.source && is_float(op.source.dtype) && op.source.columns == op.matrix.inputs,
           "the rows to pack must be floats, as wide as the matrix's inputs");
-  require(op.group >= 0 && op.group < op.matrix.groups && op.first >= 0 &&
-              op.first + op.source.rows <= op.matrix.outputs && (op.matrix.gated || !op.up),
-          "the rows to pack lie outside the matrix");
+  require(is_float(op.matrix.dtype), "a quantized matrix takes blocks, not floats");
+  require_place(op, op.source.rows);
+}
+
+void Contract::add(const Quantize& op) {
+  require(op.source && is_float(op.source.dtype) && op.source.columns > 0,
+          "the rows to quantize must be floats");
+  require_blocks(op, op.dtype, op.source.rows, op.source.columns);
+}
+
+void Contract::add(const PackBlocks& op) {
+  require_blocks(op, op.matrix.dtype, op.codes.rows, op.matrix.inputs);
+  require_place(op, op.codes.rows);
 }
 
 void Contract::add(const Embed& op) {
@@ -92,8 +124,13 @@ void Contract::add(const Linear& op) {
   require(op.offsets || matrix.groups == 1 || op.out_step >= matrix.outputs, "the groups' outputs overlap");
   const int64_t last_x = int64_t{matrix.groups - 1} * op.x_step;
   require_rows("x", op.x, last_x + matrix.inputs);
-  require(op.x.stride >= (last_x + matrix.depth) * size_of(op.x.dtype),
-          "the rows of x have no room for the padded depth");
+  if (is_quantized(matrix.dtype)) {
+    require(op.x_step == 0, "the groups of a quantized matrix read the same columns of x");
+    workspace_bytes_ = most(workspace_bytes_, op.x.rows * matrix.blocks() * kInputBlockBytes);
+  } else {
+    require(op.x.stride >= (last_x + matrix.depth) * size_of(op.x.dtype),
+            "the rows of x have no room for the padded depth");
+  }
   require_rows("out", op.out, int64_t{matrix.groups - 1} * op.out_step + matrix.outputs);
   require_optional_floats("bias", op.bias, matrix.gated ? 2 : 1, matrix.outputs);
   if (!op.offsets) return;
@@ -231,6 +268,13 @@ void Contract::add(const StoreRows& op) {
   require_float32_rows("x", op.x, op.x.columns);
   require_shape("pages", op.pages, DType::kFloat32, 0, kPageTokens * op.x.columns);
   require(tap_pages_.emplace(op.point, op.pages.rows).second, "the plan already has tap point ", op.point);
+}
+
+void Contract::add(const GatherPicked& op) {
+  require_body();
+  require_shape("out", op.out, op.x.dtype, 0, op.x.columns);
+  pickable_rows_ = least(pickable_rows_, op.x.rows);
+  max_picked_ = least(max_picked_, op.out.rows);
 }
 
 void Contract::add(const GatherOutputs& op) {

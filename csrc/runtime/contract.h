@@ -25,6 +25,7 @@ class Contract {
   void check(const Step& step) const;
   bool needs_chunks() const { return !state_tracks_.empty(); }
   int num_logits() const { return num_logits_; }
+  int64_t workspace_bytes() const { return workspace_bytes_; }
 
  private:
   struct PagedTrack {
@@ -33,6 +34,11 @@ class Contract {
     int sliding;
     int chunk;
     bool operator==(const PagedTrack&) const = default;
+  };
+
+  struct BoundTrack {
+    int track;
+    PageLayout layout;
   };
 
   struct StateTrack {
@@ -49,6 +55,7 @@ class Contract {
   void require_states(const Tensor& states, int64_t floats, int track, const Tensor& sources = {});
   void require_body() const;
   void check_pages(const Sequence& sequence, int index) const;
+  void check_bindings(const Sequence& sequence, int index) const;
   void check_states(const Sequence& sequence, int index) const;
 
   const Kernels& kernels_;
@@ -58,7 +65,11 @@ class Contract {
   int num_embeddings_ = std::numeric_limits<int>::max();
   int num_positions_ = std::numeric_limits<int>::max();
   int num_logits_ = 0;
+  int pickable_rows_ = std::numeric_limits<int>::max();
+  int max_picked_ = std::numeric_limits<int>::max();
+  int64_t workspace_bytes_ = 0;
   std::vector<PagedTrack> paged_tracks_;
+  std::vector<BoundTrack> bound_tracks_;
   std::vector<StateTrack> state_tracks_;
   std::map<int, int64_t> tap_pages_;  // by point
   Route route_{};                     // the latest, whose tables the ops after it can trust

@@ -14,7 +14,14 @@ void Contract::check(const Step& step) const {
   }
   for (int index = 0; index < step.num_sequences; ++index) {
     check_pages(step.sequences[index], index);
+    check_bindings(step.sequences[index], index);
     check_states(step.sequences[index], index);
+  }
+  require(step.picked.size <= max_picked_, "the step picks ", step.picked.size, " rows; the plan takes ",
+          max_picked_);
+  for (int index = 0; index < step.picked.size; ++index) {
+    const int row = step.picked.entries[index];
+    require(row >= 0 && row < pickable_rows_, "the step picks row ", row, " of ", pickable_rows_);
   }
   for (int index = 0; index < step.num_taps; ++index) {
     const Tap& tap = step.taps[index];
@@ -39,6 +46,26 @@ void Contract::check_pages(const Sequence& sequence, int index) const {
       require(table.entries[page] >= 0 && table.entries[page] < need.num_pages, "sequence ", index,
               " names page ", table.entries[page], "; the cache has ", need.num_pages);
     }
+  }
+}
+
+void Contract::check_bindings(const Sequence& sequence, int index) const {
+  const int64_t end = sequence.start + sequence.num_rows;
+  for (const auto& [track, layout] : bound_tracks_) {
+    require(track < sequence.num_bindings, "sequence ", index, " has no buffers for its keys and values");
+    const Binding& binding = sequence.bindings[track];
+    for (const auto& [buffer, width] :
+         {std::pair{binding.keys, layout.key_dim}, {binding.values, layout.value_dim}}) {
+      require(buffer.dtype == layout.dtype && buffer.columns == width && buffer.rows % layout.heads == 0,
+              "the buffers of sequence ", index, " don't have the cache's dtype, heads or head size");
+      require(buffer.rows / layout.heads >= end, "sequence ", index, " has ", end,
+              " tokens; its buffers hold ", buffer.rows / layout.heads);
+    }
+    const Tensor& bias = binding.bias;
+    require(!bias || (bias.dtype == DType::kFloat32 && bias.columns >= end && binding.bias_heads > 0 &&
+                      binding.bias_row >= 0 &&
+                      int64_t{binding.bias_row} + sequence.num_rows <= bias.rows / binding.bias_heads),
+            "the bias of sequence ", index, " must be float32, with a row per query and a column per key");
   }
 }
 

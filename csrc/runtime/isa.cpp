@@ -46,6 +46,13 @@ using KernelList = std::vector<const Kernels*>;
 #endif
 }
 
+bool detect_byte_dot(int vector_bytes) {
+  constexpr unsigned kAvxVnni = 1 << 4;
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  __get_cpuid_count(7, 1, &a, &b, &c, &d);
+  return vector_bytes == 64 ? __builtin_cpu_supports("avx512vnni") : a & kAvxVnni;
+}
+
 void add_native(KernelList& found) {
   // __builtin_cpu_supports also checks that the system saves the registers.
   unsigned a = 0, b = 0, c = 0, d = 0;
@@ -58,33 +65,42 @@ void add_native(KernelList& found) {
     return;
   }
   found.push_back(&avx512::kKernels);
-  if (!__builtin_cpu_supports("avx512bf16")) return;
+  if (!__builtin_cpu_supports("avx512bf16") || !has_byte_dot(64)) return;
   found.push_back(&avx512_bf16::kKernels);
   if (can_use_amx()) found.push_back(&amx::kKernels);
 #endif
 }
 #elif defined(__aarch64__)
-bool has_bf16() {
 #ifdef __linux__
-  return getauxval(AT_HWCAP2) & 1 << 14;
+bool has_bf16() { return getauxval(AT_HWCAP2) & 1 << 14; }
+bool detect_byte_dot(int) { return getauxval(AT_HWCAP) & 1 << 20; }
 #elif defined(__APPLE__)
+bool has_bf16() {
   int value = 0;
   size_t size = sizeof value;
   return sysctlbyname("hw.optional.arm.FEAT_BF16", &value, &size, nullptr, 0) == 0 && value;
-#else
-  return false;
-#endif
 }
+bool detect_byte_dot(int) { return true; }
+#else
+bool has_bf16() { return false; }
+bool detect_byte_dot(int) { return false; }
+#endif
 
 void add_native(KernelList& found) {
   found.push_back(&neon::kKernels);
-  if (has_bf16()) found.push_back(&neon_bf16::kKernels);
+  if (has_bf16() && has_byte_dot(16)) found.push_back(&neon_bf16::kKernels);
 }
 #else
+bool detect_byte_dot(int) { return false; }
 void add_native(KernelList&) {}
 #endif
 
 }  // namespace
+
+bool has_byte_dot(int vector_bytes) {
+  static const bool in_widest = detect_byte_dot(64), in_others = detect_byte_dot(32);
+  return vector_bytes == 64 ? in_widest : in_others;
+}
 
 KernelList available_kernels() {
   KernelList found{&portable::kKernels};

@@ -22,20 +22,23 @@ void run_copy(const Copy& copy, Worker& worker) {
 
 }  // namespace
 
-Matrix make_matrix(const Kernels& kernels, DType dtype, int groups, int outputs, int inputs, bool gated) {
+Matrix make_matrix(const Kernels& kernels, DType dtype, int groups, int outputs, int inputs, bool gated,
+                   bool wide) {
   require(groups > 0 && outputs > 0 && inputs > 0 && inputs < (1 << 22) &&
               double(groups) * outputs * inputs < 0x1p42,
           "a matrix of ", groups, " by ", outputs, " by ", inputs, " is empty or too large");
-  return {nullptr, dtype, groups, outputs, inputs, kernels.depth(dtype, inputs), gated};
+  return {nullptr, dtype, groups, outputs, inputs, kernels.depth(dtype, inputs), gated, wide};
 }
 
 PageLayout make_page_layout(const Kernels& kernels, DType dtype, int heads, int key_dim, int value_dim,
-                            bool latent) {
+                            bool latent, bool quantized) {
   require(least(key_dim, value_dim) > 0 && most(key_dim, value_dim) <= kMaxHeadDim, "the head size is ",
           key_dim, " for keys and ", value_dim, " for values; expected 1 to ", kMaxHeadDim);
   require(heads > 0 && (!latent || value_dim <= key_dim),
           "a cache needs heads, and latent values lie within the keys");
-  return {dtype, heads, key_dim, value_dim, kernels.depth(dtype, key_dim), latent};
+  require(!is_quantized(dtype) && dtype != DType::kInt32, "a cache's dtype is a float type");
+  if (quantized) dtype = kernels.input_dtype(dtype);
+  return {dtype, heads, key_dim, value_dim, kernels.depth(dtype, key_dim), latent, quantized};
 }
 
 void Plan::begin_head(int max_outputs) {
@@ -45,7 +48,8 @@ void Plan::begin_head(int max_outputs) {
 
 double Plan::run(ThreadPool& pool, Batch& batch, int stop) {
   const double started = now();
-  const Step step = batch.view(contract_.needs_chunks());
+  Step step = batch.view(contract_.needs_chunks());
+  if (workspace_) step.workspace = workspace_->data();
   const int num_outputs = batch.outputs().size();
   if (stop < 0) stop = size();
   require(num_outputs == 0 || (stop >= size() && contract_.num_logits()),
@@ -64,7 +68,8 @@ double Plan::run(ThreadPool& pool, Batch& batch, int stop) {
     for (int i = 0; i < least(stop, body_.size()); ++i) call(body_[i], i, step);
     for (int first = 0; first < num_outputs; first += max_outputs_) {
       const Step slice{.num_rows = int(least(max_outputs_, num_outputs - first)),
-                       .outputs = step.outputs + first};
+                       .outputs = step.outputs + first,
+                       .workspace = step.workspace};
       for (size_t i = 0; i < head_.size(); ++i) call(head_[i], body_.size() + i, slice);
     }
   };

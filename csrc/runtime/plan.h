@@ -8,14 +8,16 @@
 
 #include "runtime/batch.h"
 #include "runtime/contract.h"
+#include "runtime/memory.h"
 #include "runtime/thread_pool.h"
 
 namespace sennit {
 
 // Shapes as an instruction set packs them. The caller sets `data`.
-Matrix make_matrix(const Kernels& kernels, DType dtype, int groups, int outputs, int inputs, bool gated);
+Matrix make_matrix(const Kernels& kernels, DType dtype, int groups, int outputs, int inputs, bool gated,
+                   bool wide);
 PageLayout make_page_layout(const Kernels& kernels, DType dtype, int heads, int key_dim, int value_dim,
-                            bool latent);
+                            bool latent, bool quantized);
 
 // The body runs once, on the step's tokens. The head runs on each slice of the step's outputs.
 class Plan {
@@ -46,6 +48,8 @@ class Plan {
   template <class Op>
   void append(const Op& op, void (*kernel)(const Op&, const Step&, Worker&)) {
     contract_.add(op);
+    if (contract_.workspace_bytes() > int64_t(workspace_ ? workspace_->size() : 0))
+      workspace_ = std::make_shared<Memory>(contract_.workspace_bytes(), false);
     (max_outputs_ ? head_ : body_)
         .push_back([op, kernel, point = condition_](const Step& step, Worker& worker) {
           const auto is_here = [&](const Tap& tap) { return tap.point == *point; };
@@ -59,6 +63,7 @@ class Plan {
   int max_outputs_ = 0;
   std::optional<int> condition_;
   std::vector<double> seconds_;
+  std::shared_ptr<Memory> workspace_;
 };
 
 }  // namespace sennit

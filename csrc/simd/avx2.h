@@ -23,4 +23,30 @@ SENNIT_INLINE Halves narrow_bf16(Vec value) {
   return (Halves)_mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
 }
 
+// The encoding is spelled out, so that no other code comes to need VNNI.
+inline constexpr bool kMayHaveByteDot = true;
+inline constexpr int kByteDotOffset = 0;
+SENNIT_INLINE Ints dot_bytes(Words weights, Words x, Ints sum) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(x));
+  return sum;
+}
+
+inline constexpr bool kHasBytePairs = true;
+SENNIT_INLINE Shorts multiply_byte_pairs(Words weights, Words x) {
+  return (Shorts)_mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
+}
+SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
+  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+SENNIT_INLINE Words widen_bytes(Bytes bytes) {
+  return (Words)_mm256_cvtepu8_epi32(__m128i{(long long)bytes});
+}
+SENNIT_INLINE Bytes narrow_bytes(Words words) {
+  const __m256i low = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0C080400));
+  return (Bytes)_mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1))[0];
+}
+
+// Holds a sum in its register, where GCC would regroup integer additions and spill.
+SENNIT_INLINE void pin(Ints& sum) { asm("" : "+x"(sum)); }
+
 }  // namespace sennit::SENNIT_ISA

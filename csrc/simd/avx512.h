@@ -32,4 +32,25 @@ SENNIT_INLINE Halves narrow_bf16(Vec value) {
 }
 #endif
 
+// The encoding is spelled out, so that no other code comes to need VNNI.
+inline constexpr bool kMayHaveByteDot = true;
+inline constexpr int kByteDotOffset = 0;
+SENNIT_INLINE Ints dot_bytes(Words weights, Words x, Ints sum) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+  return sum;
+}
+
+inline constexpr bool kHasBytePairs = true;
+SENNIT_INLINE Shorts multiply_byte_pairs(Words weights, Words x) {
+  return (Shorts)_mm512_maddubs_epi16((__m512i)weights, (__m512i)x);
+}
+SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
+  return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+SENNIT_INLINE Words widen_bytes(Bytes bytes) { return (Words)_mm512_maskz_cvtepu8_epi32(-1, (__m128i)bytes); }
+SENNIT_INLINE Bytes narrow_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
+
+// Holds a sum in its register, where GCC would regroup integer additions and spill.
+SENNIT_INLINE void pin(Ints& sum) { asm("" : "+v"(sum)); }
+
 }  // namespace sennit::SENNIT_ISA

@@ -34,4 +34,27 @@ inline constexpr bool kHasBf16Dot = false;
 SENNIT_INLINE Halves narrow_bf16(Vec value) { return (Halves)vshrn_n_u32((uint32x4_t)round_bf16(value), 16); }
 #endif
 
+// SDOT takes signed weights. It is enabled here alone, so that no other code comes to need it.
+inline constexpr bool kMayHaveByteDot = true;
+inline constexpr int kByteDotOffset = 128;
+SENNIT_INLINE Ints dot_bytes(Words weights, Words x, Ints sum) {
+#ifndef __ARM_FEATURE_DOTPROD
+  asm(".arch_extension dotprod\nsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights ^ 0x80808080), "w"(x));
+#else
+  sum = (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)(weights ^ 0x80808080), (int8x16_t)x);
+#endif
+  return sum;
+}
+
+inline constexpr bool kHasBytePairs = false;
+SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
+  const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
+  return (Ints)vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+}
+SENNIT_INLINE Words widen_bytes(Bytes bytes) { return __builtin_convertvector(bytes, Words); }
+SENNIT_INLINE Bytes narrow_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
+
+// Holds a sum in its register, where GCC would regroup integer additions and spill.
+SENNIT_INLINE void pin(Ints& sum) { asm("" : "+w"(sum)); }
+
 }  // namespace sennit::SENNIT_ISA

@@ -22,21 +22,38 @@ SENNIT_INLINE Halves narrow_bf16(Vec value) {
 
 // Neither conversion makes an fp32 denormal, which a step would flush to zero.
 SENNIT_INLINE Vec widen_f16(Halves halves) {
-  const Words bits = widen(halves), magnitude = bits & 0x7FFF;
-  const Words small = (Words)(to_floats((Ints)magnitude) * 0x1p-24f);
-  const Words normal = (magnitude << 13) + ((127 - 15) << 23);
-  const Words widened = magnitude < 0x400 ? small : magnitude >= 0x7C00 ? normal | 0x7F800000 : normal;
+  const Words bits = widen(halves), size = bits & 0x7FFF;
+  const Words small = (Words)(to_floats((Ints)size) * 0x1p-24f);
+  const Words normal = (size << 13) + ((127 - 15) << 23);
+  const Words widened = size < 0x400 ? small : size >= 0x7C00 ? normal | 0x7F800000 : normal;
   return (Vec)(widened | (bits & 0x8000) << 16);
 }
 
 SENNIT_INLINE Halves narrow_f16(Vec value) {
-  const Words bits = (Words)value, magnitude = bits & 0x7FFFFFFF;
+  const Words bits = (Words)value, size = bits & 0x7FFFFFFF;
   // The spacing of floats next to 0.5 is that of fp16's denormals, so the addition does the rounding.
-  const Words small = (Words)((Vec)magnitude + 0.5f) - 0x3F000000;
-  const Words normal = (magnitude - ((127 - 15) << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
-  const Words beyond = magnitude > 0x7F800000 ? Words{} + 0x7E00 : Words{} + 0x7C00;
-  const Words narrowed = magnitude < 0x38800000 ? small : magnitude >= 0x47800000 ? beyond : normal;
+  const Words small = (Words)((Vec)size + 0.5f) - 0x3F000000;
+  const Words normal = (size - ((127 - 15) << 23) + 0xFFF + ((size >> 13) & 1)) >> 13;
+  const Words beyond = size > 0x7F800000 ? Words{} + 0x7E00 : Words{} + 0x7C00;
+  const Words narrowed = size < 0x38800000 ? small : size >= 0x47800000 ? beyond : normal;
   return __builtin_convertvector(narrowed | (bits >> 16 & 0x8000), Halves);
 }
+
+// The AMX model takes the path of VNNI, so that any CPU can test it.
+inline constexpr bool kMayHaveByteDot = SENNIT_TILES;
+inline constexpr int kByteDotOffset = 0;
+SENNIT_INLINE Ints dot_bytes(Words weights, Words x, Ints sum) {
+  unroll<4>(
+      SENNIT_UNROLLED(i) { sum += (Ints)(weights >> 8 * i & 0xFF) * ((Ints)(x << (24 - 8 * i)) >> 24); });
+  return sum;
+}
+
+inline constexpr bool kHasBytePairs = false;
+SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
+  return ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
+}
+SENNIT_INLINE Words widen_bytes(Bytes bytes) { return __builtin_convertvector(bytes, Words); }
+SENNIT_INLINE Bytes narrow_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
+SENNIT_INLINE void pin(Ints&) {}
 
 }  // namespace sennit::SENNIT_ISA

@@ -14,6 +14,8 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
 inline constexpr float kInfinity = __builtin_inff();
 
@@ -59,6 +61,14 @@ SENNIT_INLINE Ints lane_indices() {
 }
 
 SENNIT_INLINE Vec to_floats(Ints value) { return __builtin_convertvector(value, Vec); }
+
+// Ties go to even. The magnitude must be under 2^22.
+SENNIT_INLINE Vec round_nearest(Vec value) { return value + 0x1.8p23f - 0x1.8p23f; }
+
+// The integer that round_nearest gives. Unlike a conversion, it is defined for NaN.
+SENNIT_INLINE Words nearest_integer(Vec value) { return (Words)(value + 0x1.8p23f) - 0x4B400000; }
+
+SENNIT_INLINE Vec magnitude(Vec value) { return (Vec)((Words)value & 0x7FFFFFFF); }
 
 // The nearest bf16, ties to even, in the upper half of each word.
 SENNIT_INLINE Words round_bf16(Vec value) {
@@ -135,6 +145,19 @@ SENNIT_INLINE auto sum_lanes(V value) {
 SENNIT_INLINE float max_lanes(Vec value) {
   return fold(value, [](Vec a, Vec b) { return max(a, b); })[0];
 }
+
+// The scale that maps values onto -127 to 127. It is NaN if one of them is NaN or infinite.
+template <class Values>
+SENNIT_INLINE float byte_scale(Values for_each_vector) {
+  Ints largest{};  // as integers, NaN is above all other magnitudes
+  const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
+  for_each_vector([&](Vec value) { largest = larger(largest, (Ints)magnitude(value)); });
+  const float size = ((Vec)fold(largest, larger))[0];
+  return size * (1.0f / 127) + size * 0;
+}
+
+// Zero for a scale too small to invert.
+SENNIT_INLINE float inverse_scale(float scale) { return scale > 1e-37f ? 1 / scale : 0; }
 
 SENNIT_INLINE void transpose(Vec (&rows)[kLanes]) {
   unroll<__builtin_ctz(kLanes)>(SENNIT_UNROLLED() {

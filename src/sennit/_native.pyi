@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 PAGE_TOKENS: int = 32
 
+BLOCK_INPUTS: int = 32
+
 MAX_THREADS: int = 1024
 
 HUGE_PAGE_BYTES: int = 2097152
@@ -21,6 +23,10 @@ class DType(enum.Enum):
     float16 = 2
 
     int32 = 3
+
+    int8 = 5
+
+    int4 = 6
 
 class Activation(enum.Enum):
     none = 0
@@ -97,6 +103,15 @@ class Batch:
     def copy(
         self, pool: Annotated[NDArray, dict(device="cpu", writable=False)], source: int, target: int
     ) -> None: ...
+    def bind(
+        self,
+        keys: Annotated[NDArray, dict(device="cpu", writable=False)],
+        values: Annotated[NDArray, dict(device="cpu", writable=False)],
+        bias: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        bias_heads: int = 1,
+        bias_row: int = 0,
+    ) -> None: ...
+    def pick(self, first: int, count: int) -> None: ...
     def tap(self, point: int, pages: Sequence[int]) -> None: ...
     @property
     def num_chunk_tables(self) -> int: ...
@@ -108,7 +123,14 @@ class Batch:
 
 class Matrix:
     def __init__(
-        self, kernels: Kernels, dtype: DType, outputs: int, inputs: int, groups: int = 1, gated: bool = False
+        self,
+        kernels: Kernels,
+        dtype: DType,
+        outputs: int,
+        inputs: int,
+        groups: int = 1,
+        gated: bool = False,
+        wide: bool = False,
     ) -> None: ...
     def attach(self, storage: Annotated[NDArray, dict(device="cpu", writable=False)]) -> None:
         """Give the matrix `nbytes` zeroed bytes to live in."""
@@ -128,7 +150,14 @@ class Matrix:
 
 class PageLayout:
     def __init__(
-        self, kernels: Kernels, dtype: DType, heads: int, key_dim: int, value_dim: int, latent: bool = False
+        self,
+        kernels: Kernels,
+        dtype: DType,
+        heads: int,
+        key_dim: int,
+        value_dim: int,
+        latent: bool = False,
+        quantized: bool = False,
     ) -> None: ...
     @property
     def nbytes(self) -> int: ...
@@ -147,6 +176,24 @@ class Plan:
     def pack(
         self,
         source: Annotated[NDArray, dict(device="cpu", writable=False)],
+        matrix: Matrix,
+        group: int = 0,
+        first: int = 0,
+        up: bool = False,
+    ) -> None: ...
+    def quantize(
+        self,
+        source: Annotated[NDArray, dict(device="cpu", writable=False)],
+        dtype: DType,
+        codes: Annotated[NDArray, dict(device="cpu", writable=False)],
+        scales: Annotated[NDArray, dict(device="cpu", writable=False)],
+        zeros: Annotated[NDArray, dict(device="cpu", writable=False)],
+    ) -> None: ...
+    def pack_blocks(
+        self,
+        codes: Annotated[NDArray, dict(device="cpu", writable=False)],
+        scales: Annotated[NDArray, dict(device="cpu", writable=False)],
+        zeros: Annotated[NDArray, dict(device="cpu", writable=False)],
         matrix: Matrix,
         group: int = 0,
         first: int = 0,
@@ -216,7 +263,7 @@ class Plan:
         self,
         keys: Annotated[NDArray, dict(device="cpu", writable=False)],
         values: Annotated[NDArray, dict(device="cpu", writable=False)] | None,
-        pages: Annotated[NDArray, dict(device="cpu", writable=False)],
+        pages: Annotated[NDArray, dict(device="cpu", writable=False)] | None,
         layout: PageLayout,
         track: int,
     ) -> None: ...
@@ -224,7 +271,7 @@ class Plan:
         self,
         queries: Annotated[NDArray, dict(device="cpu", writable=False)],
         out: Annotated[NDArray, dict(device="cpu", writable=False)],
-        pages: Annotated[NDArray, dict(device="cpu", writable=False)],
+        pages: Annotated[NDArray, dict(device="cpu", writable=False)] | None,
         layout: PageLayout,
         track: int,
         scale: float,
@@ -311,6 +358,11 @@ class Plan:
         pages: Annotated[NDArray, dict(device="cpu", writable=False)],
         point: int,
     ) -> None: ...
+    def gather_picked(
+        self,
+        x: Annotated[NDArray, dict(device="cpu", writable=False)],
+        out: Annotated[NDArray, dict(device="cpu", writable=False)],
+    ) -> None: ...
     def gather_outputs(
         self,
         x: Annotated[NDArray, dict(device="cpu", writable=False)],
@@ -324,3 +376,20 @@ class Plan:
         rounds: int,
         operations: Annotated[NDArray, dict(device="cpu", writable=False)],
     ) -> None: ...
+
+class DecodeLoop:
+    def __init__(self) -> None: ...
+    def add(
+        self,
+        sampler: Sampler,
+        tables: Sequence[Sequence[int]],
+        start: int,
+        tokens: Annotated[NDArray, dict(device="cpu", writable=False)],
+        logprobs: Annotated[NDArray, dict(device="cpu", writable=False)],
+    ) -> None: ...
+    def run(self, plan: Plan, pool: ThreadPool, max_steps: int) -> int: ...
+    def lengths(self) -> list[int | None]: ...
+    @property
+    def num_steps(self) -> int: ...
+    @property
+    def num_computed_tokens(self) -> int: ...

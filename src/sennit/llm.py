@@ -48,6 +48,7 @@ class LLM:
         *,
         dtype: str = "auto",
         quantization: str | None = None,
+        kv_cache_dtype: str = "auto",
         threads: int | None = None,
         cache_memory: int | str | None = None,
         max_model_len: int | None = None,
@@ -59,6 +60,7 @@ class LLM:
         options = EngineOptions.parse(
             dtype=dtype,
             quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
             threads=threads,
             cache_memory=cache_memory,
             max_model_len=max_model_len,

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from sennit import _native
+from tests.kernels.rig import ROUNDING
 
 
 @pytest.fixture(params=_native.available_kernels(), ids=lambda kernels: kernels.name)
@@ -9,7 +10,7 @@ def kernels(request):
     return request.param
 
 
-@pytest.fixture(params=list(_native.DType), ids=lambda dtype: dtype.name)
+@pytest.fixture(params=list(ROUNDING), ids=lambda dtype: dtype.name)
 def dtype(request):
     return request.param
 

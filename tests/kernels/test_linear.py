@@ -4,6 +4,7 @@ import pytest
 from sennit._native import Activation, DType, Matrix
 from tests.kernels.rig import (
     ACTIVATIONS,
+    ROUNDING,
     assert_close,
     assert_rows_are_independent,
     batch_of,
@@ -36,7 +37,7 @@ def random_matrix(kernels, dtype, rng, outputs, inputs, groups=1, halves=1):
     return packed(kernels, dtype, weights), weights
 
 
-@pytest.mark.parametrize("source", DType, ids=str)
+@pytest.mark.parametrize("source", ROUNDING, ids=str)
 def test_packing_rounds_to_nearest_and_embedding_reads_it_back(kernels, dtype, source, rng):
     weights = rng.normal(size=(71, 37)) * 10.0 ** rng.integers(-7, 3, (71, 37))
     table, out = packed(kernels, dtype, weights[None, None], source), zeros(71, 37)
@@ -64,7 +65,7 @@ def test_linear_is_a_matrix_product(kernels, dtype, rng, rows, outputs, inputs):
 
 
 @pytest.mark.parametrize("halves", [1, 2], ids=["plain", "gated"])
-@pytest.mark.parametrize("out_dtype", DType, ids=str)
+@pytest.mark.parametrize("out_dtype", ROUNDING, ids=str)
 def test_linear_applies_bias_activation_gate_and_residual(kernels, dtype, out_dtype, rng, halves):
     matrix, [weights] = random_matrix(kernels, dtype, rng, 45, 23, halves=halves)
     x = buffer(rng.normal(size=(14, 23)), kernels.input_dtype(dtype))

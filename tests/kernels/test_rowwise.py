@@ -6,6 +6,7 @@ import pytest
 from sennit._native import Activation, DType
 from tests.kernels.rig import (
     ACTIVATIONS,
+    ROUNDING,
     assert_close,
     assert_rows_are_independent,
     assert_same_bits,
@@ -63,7 +64,7 @@ def test_activations_pass_nan_on(kernels, activation):
 
 
 @pytest.mark.parametrize("factor_width", [1, 29])
-@pytest.mark.parametrize("x_dtype", DType, ids=str)
+@pytest.mark.parametrize("x_dtype", ROUNDING, ids=str)
 def test_map_scales_multiplies_and_accumulates(kernels, dtype, x_dtype, rng, factor_width):
     x, out = buffer(rng.normal(size=(4, 29)), x_dtype), buffer(rng.normal(size=(4, 29)), dtype)
     factor = buffer(rng.normal(size=(4, factor_width)))

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sennit import system
 from sennit._native import DType, Kernels
@@ -52,9 +52,12 @@ class Blueprint:
                 f"max_model_len is {options.max_model_len}; the model's context is {self.model.max_positions} tokens"
             )
         self.tensors = self.model.canonical(stored)
-        self.weights = Weights(
-            kernels, _choose_precision(options.dtype, self.model.config, self.tensors), self.tensors
+        precision = replace(
+            _choose_precision(options.dtype, self.model.config, self.tensors),
+            quantization=DType[options.quantization] if options.quantization else None,
+            quantized_kv=options.kv_cache_dtype == "int8",
         )
+        self.weights = Weights(kernels, precision, self.tensors)
         self.layout = CacheLayout()
         self.model.declare(Scope(self.weights, self.layout))
 

@@ -46,6 +46,7 @@ def parse_size(name: str, size: Any) -> int:
 class EngineOptions:
     dtype: str = "auto"
     quantization: str | None = None
+    kv_cache_dtype: str = "auto"
     threads: int | None = None
     cache_memory: int | None = None
     max_model_len: int | None = None
@@ -68,7 +69,8 @@ class EngineOptions:
         if dtype not in _DTYPES:
             raise check.refuse("dtype", self.dtype, "'auto', 'bfloat16', 'float16' or 'float32'")
         self.dtype = _DTYPES[dtype]
-        check.choice("quantization", self.quantization, [None])
+        check.choice("quantization", self.quantization, [None, "int8", "int4"])
+        check.choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "int8"])
         check.choice("load_format", self.load_format, ["auto", "dummy"])
         if self.threads is not None:
             self.threads = check.integer("threads", self.threads, 1, _native.MAX_THREADS)

@@ -59,7 +59,15 @@ class KvCache:
         window: Window = _UNLIMITED,
     ) -> None:
         weights = scope.weights
-        self._layout = PageLayout(weights.kernels, weights.precision.kv, heads, key_dim, value_dim, latent)
+        self._layout = PageLayout(
+            weights.kernels,
+            weights.precision.kv,
+            heads,
+            key_dim,
+            value_dim,
+            latent,
+            weights.precision.quantized_kv,
+        )
         self._dims, self._window = (key_dim, value_dim), window
         self.input_dtype = weights.kernels.input_dtype(weights.precision.kv)
         size, shape = self._layout.nbytes, (heads, key_dim)

@@ -57,13 +57,15 @@ class LatentAttention:
     ) -> tuple[Matrix, Matrix]:
         """A tensor with `own_dim` and then `rest` rows for each head, as two matrices with a group per head."""
         heads, own, weights = self._shape.heads, self._shape.own_dim, scope.weights
-        dtype = weights.matrix_dtype([name := scope.name(f"{name}.weight")])
+        name = scope.name(f"{name}.weight")
+        # The expansion of the latent is small, and reads other columns for each head, so it isn't quantised.
+        dtype = weights.float_dtype([name]) if transpose else weights.matrix_dtype([name])
         first = weights.new_matrix(dtype, *((inputs, own) if transpose else (own, inputs)), heads)
         second = weights.new_matrix(dtype, rest, inputs, heads)
 
         def fill(source: TensorSource, packer: Packer) -> None:
             for head in range(heads):
-                rows = source.reshape((heads, own + rest, inputs)).select(head)
+                rows = source.narrow(head * (own + rest), (head + 1) * (own + rest))
                 packer.pack(
                     rows.narrow(0, own).transposed() if transpose else rows.narrow(0, own), first, head
                 )

@@ -16,6 +16,7 @@ FLOAT_TYPES: dict[np.dtype[Any], DType] = {
     np.dtype(np.float16): DType.float16,
     BFLOAT16: DType.bfloat16,
 }
+QUANTIZED_TYPES = (DType.int8, DType.int4)
 # NumPy can't export bf16 to native code, so it travels as uint16.
 CARRIERS: dict[DType, np.dtype[Any]] = {
     DType.float32: np.dtype(np.float32),
@@ -37,3 +38,5 @@ class Precision:
     weights: DType
     kv: DType
     as_stored: bool = False  # a matrix that was saved in another type than `weights` isn't rounded
+    quantization: DType | None = None  # of the large matrices
+    quantized_kv: bool = False

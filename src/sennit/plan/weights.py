@@ -11,7 +11,8 @@ from sennit._native import DType, Kernels, Matrix, ThreadPool
 from sennit.checkpoint import TensorSource
 from sennit.errors import CheckpointError
 from sennit.plan.arena import Arena
-from sennit.plan.formats import FLOAT_TYPES, Array, Precision, carried
+from sennit.plan.blocks import Blocks
+from sennit.plan.formats import FLOAT_TYPES, QUANTIZED_TYPES, Array, Precision, carried
 
 # Read this much at a time: it bounds the memory of loading, and stays in cache until it is packed.
 _SLICE_BYTES = 2 << 20
@@ -30,9 +31,32 @@ class Packer:
         """Write the rows of `source` into the matrix, from output `first` on."""
         height = max(_SLICE_BYTES // (matrix.inputs * source.dtype.itemsize * _PANEL_ROWS), 2) * _PANEL_ROWS
         for row in range(0, source.shape[0], height):
-            plan = _native.Plan(self.kernels, 0)
-            plan.pack(carried(source.read(row, row + height)), matrix, group, first + row, up)
-            plan.run(self.pool, _native.Batch())
+            rows = source.read(row, row + height)
+            if matrix.dtype in QUANTIZED_TYPES:
+                self.pack_blocks(self.quantize(rows, matrix.dtype), matrix, group, first + row, up)
+            else:
+                self._run(_native.Plan.pack, carried(rows), matrix, group, first + row, up)
+
+    def pack_blocks(
+        self, blocks: Blocks, matrix: Matrix, group: int = 0, first: int = 0, up: bool = False
+    ) -> None:
+        self._run(_native.Plan.pack_blocks, *blocks, matrix, group, first, up)
+
+    def quantize(self, rows: Array, dtype: DType) -> Blocks:
+        shape = len(rows), -(-rows.shape[1] // _native.BLOCK_INPUTS)
+        code_bytes = shape[1] * _native.BLOCK_INPUTS // (2 if dtype == DType.int4 else 1)
+        blocks = Blocks(
+            np.empty((len(rows), code_bytes), np.uint8),
+            np.empty(shape, np.float32),
+            np.empty(shape, np.uint8),
+        )
+        self._run(_native.Plan.quantize, carried(rows), dtype, *blocks)
+        return blocks
+
+    def _run(self, op: Callable[..., None], *arguments: object) -> None:
+        plan = _native.Plan(self.kernels, 0)
+        op(plan, *arguments)
+        plan.run(self.pool, _native.Batch())
 
 
 Fill = Callable[[TensorSource, Packer], None]
@@ -81,15 +105,25 @@ class Weights:
 
     def matrix_dtype(self, names: Iterable[str]) -> DType:
         """The type to hold these tensors in, as one matrix."""
+        return self.precision.quantization or self.float_dtype(names)
+
+    def float_dtype(self, names: Iterable[str]) -> DType:
+        """The same, for tensors that are never quantised."""
         stored = {self._stored.get(name) or self.precision.weights for name in names}
         if not self.precision.as_stored:
             return self.precision.weights
         return stored.pop() if len(stored) == 1 else DType.float32
 
     def new_matrix(
-        self, dtype: DType, outputs: int, inputs: int, groups: int = 1, gated: bool = False
+        self,
+        dtype: DType,
+        outputs: int,
+        inputs: int,
+        groups: int = 1,
+        gated: bool = False,
+        wide: bool = False,
     ) -> Matrix:
-        matrix = Matrix(self.kernels, dtype, outputs, inputs, groups, gated)
+        matrix = Matrix(self.kernels, dtype, outputs, inputs, groups, gated, wide)
         matrix.attach(self._take(matrix.nbytes))
         return matrix
 

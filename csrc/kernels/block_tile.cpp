@@ -1,0 +1,213 @@
+#include "kernels/block_tile.h"
+
+#include <bit>
+
+#include "core/ops.h"
+
+namespace sennit::SENNIT_ISA {
+namespace {
+
+// Precedes the codes of a block of activations, which are bytes, or for kShorts 16 bits in the order 0 2 1 3.
+struct InputHeader {
+  float scale;
+  int32_t sum;
+  int32_t start;  // what the integer sums start from, to cancel the weights' offset of 128
+};
+static_assert(sizeof(InputHeader) + 2 * kBlockInputs == kInputBlockBytes);
+
+constexpr int code_size(Product product) { return product == Product::kShorts ? 2 : 1; }
+constexpr int input_bytes(Product product) { return sizeof(InputHeader) + kBlockInputs * code_size(product); }
+
+struct BlockTile {
+  const Matrix& matrix;
+  const Byte* x;
+  int64_t x_stride;
+  const Byte* panel;
+  float* out;
+  int64_t ahead;
+  int slowdown;
+};
+
+template <int kVectors>
+SENNIT_INLINE void load_zeros(const Byte* source, Words (&zeros)[kVectors]) {
+  unroll<kVectors>(SENNIT_UNROLLED(v) { zeros[v] = widen_bytes(load<Bytes>(source + v * kLanes)); });
+}
+
+// One block's integer sums for kVectors vectors of outputs. `x` points at the headers.
+template <DType kWeights, Product kProduct, int kRows, int kVectors>
+SENNIT_INLINE void sum_block(RowCursor<kRows> x, const Byte* codes, const Byte* zero_bytes,
+                             Ints (&sums)[kRows][kVectors]) {
+  constexpr bool kIsInt4 = kWeights == DType::kInt4;
+  constexpr int kWordBytes = 4 * kPanel;
+  unroll<kRows>(SENNIT_UNROLLED(r) {
+    const Ints start = kProduct == Product::kNibbles ? Ints{} : Ints{} + load<InputHeader>(x[r]).start;
+    unroll<kVectors>(SENNIT_UNROLLED(v) { sums[r][v] = start; });
+  });
+  // Outside kNibbles a 4-bit code becomes the byte 8 * code - zero + 128, and goes on as in int8.
+  Words offsets[kVectors] = {};
+  if constexpr (kIsInt4 && kProduct != Product::kNibbles) {
+    load_zeros(zero_bytes, offsets);
+    unroll<kVectors>(SENNIT_UNROLLED(v) { offsets[v] = (128 - offsets[v]) * 0x01010101; });
+  }
+  const auto add_products = [&](int offset, auto load_weights) __attribute__((always_inline)) {
+    Words w[kVectors];
+    asm("" : "+r"(codes));  // reload: keeping the words would spill accumulators
+    unroll<kVectors>(SENNIT_UNROLLED(v) { w[v] = load_weights(v); });
+    unroll<kRows>(SENNIT_UNROLLED(r) {
+      const Words inputs = Words{} + load<uint32_t>(x[r] + sizeof(InputHeader) + offset);
+      unroll<kVectors>(SENNIT_UNROLLED(v) {
+        Ints& sum = sums[r][v];
+        if constexpr (kProduct == Product::kBytes) {
+          sum = dot_bytes(w[v], inputs, sum);
+        } else if constexpr (kProduct == Product::kNibbles) {
+          // 16 products of at most 15 * 127 fit 16 bits.
+          sum = (Ints)((Shorts)sum + multiply_byte_pairs(w[v], inputs));
+        } else {
+          sum += multiply_short_pairs(w[v], inputs);
+        }
+        pin(sum);
+      });
+    });
+  };
+#pragma GCC unroll 1
+  for (int step = 0; step < kBlockInputs / 8; ++step) {
+    unroll<2>(SENNIT_UNROLLED(half) {
+      const auto bytes = [&](int v) __attribute__((always_inline)) {
+        const Words word = load<Words>(codes + (kIsInt4 ? 0 : half * kWordBytes) + v * sizeof(Vec));
+        if (!kIsInt4) return word;
+        if (kProduct == Product::kNibbles) return (half ? word >> 4 : word) & 0x0F0F0F0F;
+        return ((half ? word >> 1 : word << 3) & 0x78787878) + offsets[v];
+      };
+      if constexpr (kProduct == Product::kShorts) {
+        constexpr int kLow = std::endian::native == std::endian::little ? 0 : 4;
+        add_products(8 * half + kLow, [&](int v) { return bytes(v) & 0x00FF00FF; });
+        add_products(8 * half + 4 - kLow, [&](int v) { return bytes(v) >> 8 & 0x00FF00FF; });
+      } else {
+        add_products(4 * half, bytes);
+      }
+    });
+    codes += (kIsInt4 ? 1 : 2) * kWordBytes;
+    x.advance(8 * code_size(kProduct));
+  }
+}
+
+// The float sums live in `out`, which leaves all accumulators to the integer ones.
+template <DType kWeights, Product kProduct, int kRows>
+void multiply_rows(const BlockTile& tile) {
+  constexpr int kVectors = vectors_per_pass(kRows, kPanel);
+  const Matrix matrix = tile.matrix;
+  const int64_t block_bytes = matrix.block_bytes(), ahead_step = ceil_div(block_bytes, tile.slowdown);
+  const int code_bytes = matrix.code_bytes(), zeros_offset = matrix.zeros_offset();
+  const Byte *ahead = tile.panel + tile.ahead, *fetched = ahead;
+  float* const out = tile.out;
+  for (int i = 0; i < kRows * kPanel; i += kLanes) store(out + i, Vec{});
+
+  RowCursor<kRows> x(tile.x, tile.x_stride);
+  const Byte* const end = tile.panel + matrix.panel_bytes();
+  for (const Byte* block = tile.panel; block != end; block += block_bytes, x.advance(input_bytes(kProduct))) {
+    for (ahead += ahead_step; fetched < ahead; fetched += kCacheLine) __builtin_prefetch(fetched, 0, 2);
+#pragma GCC unroll 1
+    for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+      Ints sums[kRows][kVectors];
+      const Byte* zero_bytes = block + zeros_offset + column;
+      sum_block<kWeights, kProduct>(x, block + 4 * column, zero_bytes, sums);
+      unroll<kVectors>(SENNIT_UNROLLED(v) {
+        const int first = column + v * kLanes;
+        if (kProduct == Product::kNibbles || (kWeights == DType::kInt8 && matrix.wide)) {
+          const Words zeros = widen_bytes(load<Bytes>(zero_bytes + v * kLanes));
+          unroll<kRows>(SENNIT_UNROLLED(r) {
+            const Words sum = Words{} + uint32_t(load<InputHeader>(x[r]).sum);
+            if constexpr (kProduct == Product::kNibbles) {
+              sums[r][v] = multiply_short_pairs((Words)sums[r][v], Words{} + 0x00080008) -
+                           multiply_short_pairs(zeros, sum);
+            } else {
+              sums[r][v] -= multiply_short_pairs((zeros - 128) & 0xFFFF, sum);
+            }
+          });
+        }
+        const Vec scales = load_as(block + code_bytes, matrix.scale_dtype(), first);
+        unroll<kRows>(SENNIT_UNROLLED(r) {
+          float* total = out + r * kPanel + first;
+          store(total, fma(to_floats(sums[r][v]), scales * load<InputHeader>(x[r]).scale, load(total)));
+        });
+      });
+    }
+  }
+}
+
+template <DType kWeights, Product kProduct, int... kIndex>
+SENNIT_INLINE void dispatch(int rows, BlockTile tile, std::integer_sequence<int, kIndex...>) {
+  static constexpr void (*kTiles[])(const BlockTile&) = {multiply_rows<kWeights, kProduct, kIndex + 1>...};
+  for (; rows > 0; rows -= kVectorRows) {
+    kTiles[least(rows, kVectorRows) - 1](tile);
+    tile.x += kVectorRows * tile.x_stride;
+    tile.out += kVectorRows * kPanel;
+  }
+}
+
+constexpr Product plain_product(DType weights) {
+  return weights == DType::kInt4 && kHasBytePairs ? Product::kNibbles : Product::kShorts;
+}
+
+// Every CPU with a bf16 dot product has one for bytes too.
+constexpr bool kHasByteDot = kHasBf16Dot || kHasTiles;
+
+template <DType kWeights>
+SENNIT_INLINE void dispatch(Product product, int rows, const BlockTile& tile) {
+  constexpr auto kHeights = std::make_integer_sequence<int, kVectorRows>{};
+  if constexpr (kMayHaveByteDot) {
+    if (product == Product::kBytes) return dispatch<kWeights, Product::kBytes>(rows, tile, kHeights);
+  }
+  if constexpr (!kHasByteDot) dispatch<kWeights, plain_product(kWeights)>(rows, tile, kHeights);
+}
+
+}  // namespace
+
+BlockProduct::BlockProduct(const Matrix& matrix)
+    : matrix_(matrix),
+      product_(kHasByteDot || (kMayHaveByteDot && has_byte_dot(sizeof(Vec))) ? Product::kBytes
+                                                                             : plain_product(matrix.dtype)) {}
+
+int64_t BlockProduct::row_bytes() const { return matrix_.blocks() * input_bytes(product_); }
+
+void BlockProduct::quantize(const float* x, Byte* row) const {
+  constexpr int kVectors = kBlockInputs / kLanes;
+  const Product product = product_;
+  for (int first = 0, inputs = matrix_.inputs; first < inputs; first += kBlockInputs) {
+    float padded[kBlockInputs];
+    const float* source = x + first;
+    if (inputs - first < kBlockInputs) {
+      std::memset(padded, 0, sizeof padded);
+      source = static_cast<float*>(std::memcpy(padded, source, (inputs - first) * sizeof(float)));
+    }
+    Vec values[kVectors];
+    unroll<kVectors>(SENNIT_UNROLLED(v) { values[v] = load(source + v * kLanes); });
+    const float scale =
+        byte_scale([&](auto take) { unroll<kVectors>(SENNIT_UNROLLED(v) { take(values[v]); }); });
+    const float inverse = inverse_scale(scale);
+    Byte* codes = row + sizeof(InputHeader);
+    Words sums{};
+    unroll<kVectors>(SENNIT_UNROLLED(v) {
+      const Words code = nearest_integer(values[v] * inverse);
+      sums += code;
+      if (product == Product::kShorts) {
+        constexpr auto kOrder = [](int lane) { return lane / 4 * 4 + lane % 2 * 2 + lane / 2 % 2; };
+        store(codes + v * sizeof(Halves), __builtin_convertvector(shuffle<kOrder>(code, code), Halves));
+      } else {
+        store(codes + v * sizeof(Bytes), narrow_bytes(code));
+      }
+    });
+    const int32_t sum = int16_t(sum_lanes(sums));
+    store(row, InputHeader{scale, sum, sum * ((product == Product::kBytes ? kByteDotOffset : 0) - 128)});
+    row += input_bytes(product);
+  }
+}
+
+void BlockProduct::multiply(const Byte* x, int rows, const Byte* panel, float* out, int64_t ahead,
+                            int slowdown) const {
+  const BlockTile tile{matrix_, x, row_bytes(), panel, out, ahead, slowdown};
+  if (matrix_.dtype == DType::kInt4) return dispatch<DType::kInt4>(product_, rows, tile);
+  dispatch<DType::kInt8>(product_, rows, tile);
+}
+
+}  // namespace sennit::SENNIT_ISA
