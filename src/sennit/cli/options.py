@@ -42,6 +42,7 @@ class EngineFlags(MemoryFlags):
     threads: Annotated[int | None, _flag("By default, one per usable physical core.")] = None
     max_num_seqs: Annotated[int | None, _flag("The most sequences in one step.")] = None
     max_num_batched_tokens: Annotated[int | None, _flag("The most tokens in one step.")] = None
+    max_step_seconds: Annotated[float | None, _flag("Bounds a prefill step while others decode.")] = None
     enable_prefix_caching: Annotated[
         bool | None, _flag("Reuse computed prefixes.", "--enable-prefix-caching/--no-enable-prefix-caching")
     ] = None

@@ -1,0 +1,89 @@
+"""`sennit serve`"""
+
+import re
+import sys
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from sennit import validation as check
+from sennit.cli.options import EngineFlags, Model
+
+_MAX_STEP_SECONDS = 0.1
+
+
+def serve(
+    model: Model,
+    engine: EngineFlags,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="What clients call it. By default, MODEL.")
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="SENNIT_API_KEY", help="Required on every route but /health.")
+    ] = None,
+    allowed_hosts: Annotated[
+        str | None, typer.Option(help="More names for the Host header, with commas. * is any.")
+    ] = None,
+    allowed_origins: Annotated[
+        str, typer.Option(help="Web origins that may call, with commas. * is any.")
+    ] = "",
+    max_queued_sequences: Annotated[
+        int, typer.Option(help="With more unfinished, the answer is 429.")
+    ] = 4096,
+    max_body_size: Annotated[str, typer.Option(help="The largest request body.")] = "16MiB",
+    keep_alive_seconds: Annotated[float, typer.Option(help="The longest silence in a stream.")] = 10,
+    drain_seconds: Annotated[float, typer.Option(help="How long requests may go on after SIGTERM.")] = 30,
+    logprobs_mode: Annotated[
+        str, typer.Option(help="Or processed_logprobs, which TRL expects.")
+    ] = "raw_logprobs",
+    hidden_states_dir: Annotated[
+        str | None, typer.Option(help="Write each reply's hidden states here.")
+    ] = None,
+    hidden_states_layers: Annotated[
+        str | None, typer.Option(help="Their layers, such as 2,15,27,30. By default 2,L/2,L-3,L.")
+    ] = None,
+) -> None:
+    """Serve OpenAI's API over HTTP.
+
+    --max-step-seconds defaults to 0.1 here.
+    """
+    from sennit.engine.options import parse_size
+    from sennit.server import process
+    from sennit.server.app import create_app
+    from sennit.server.settings import LOOPBACK_HOSTS, Settings
+
+    check.number("drain_seconds", drain_seconds, 0, 86400)
+    if engine.max_step_seconds is None:
+        engine = replace(engine, max_step_seconds=_MAX_STEP_SECONDS)
+    with process.bind(host, port) as listener:
+        is_local = process.is_loopback(listener)
+        if allowed_hosts is None:
+            allowed_hosts = "" if is_local else "*"
+        settings = Settings(
+            model_name=served_model_name or model,
+            api_key=api_key,
+            allowed_hosts=(*LOOPBACK_HOSTS, host, *_split(allowed_hosts)),
+            allowed_origins=_split(allowed_origins),
+            max_queued_sequences=max_queued_sequences,
+            max_body_bytes=parse_size("max_body_size", max_body_size),
+            keep_alive_seconds=keep_alive_seconds,
+            logprobs_mode=logprobs_mode,
+            hidden_states_dir=hidden_states_dir,
+            hidden_states_layers=None if hidden_states_layers is None else _layers(hidden_states_layers),
+        )
+        if not is_local and api_key is None:
+            print(f"warning: anyone who reaches {host} can use the model; set --api-key", file=sys.stderr)
+        with engine.load(model) as llm:
+            process.run(create_app(llm, settings), listener, drain_seconds)
+
+
+def _layers(text: str) -> list[int | str]:
+    """The model checks them."""
+    return [int(word) if re.fullmatch(r"-?\d{1,9}", word) else word for word in _split(text)]
+
+
+def _split(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]

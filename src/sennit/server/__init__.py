@@ -1,0 +1,1 @@
+"""The OpenAI-compatible API: `api` as plain functions, and `app` over HTTP."""

@@ -1,0 +1,108 @@
+"""The endpoints as plain functions from parsed JSON, with no HTTP and no event loop."""
+
+import reprlib
+import time
+from typing import Any, TypeVar
+
+from sennit import validation as check
+from sennit.errors import InvalidArgumentError
+from sennit.llm import LLM
+from sennit.server import prompts
+from sennit.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from sennit.server.call import Call
+from sennit.server.chat import ChatCall
+from sennit.server.completions import CompletionCall
+from sennit.server.hidden import HiddenStatesPolicy
+from sennit.server.parsing import ReplyFormat
+from sennit.server.settings import Settings
+from sennit.server.wire import ApiError, Json, blaming
+
+Parsed = TypeVar("Parsed", bound=Body)
+
+
+class Api:
+    """Threads may share one. `ApiError.of` gives the status and body for whatever a method raises."""
+
+    def __init__(self, llm: LLM, settings: Settings) -> None:
+        self._intake, self._settings = llm._intake, settings
+        self._intake.default_params()  # a bad generation_config fails now, not at every request
+        tokenizer = self._intake.tokenizer
+        self._format = ReplyFormat.detect((tokenizer and tokenizer.chat_template) or "")
+        self._hidden = HiddenStatesPolicy(llm, settings)
+        self._max_model_len = llm.max_model_len
+        self._created = int(time.time())
+
+    def completion(self, given: Any) -> Call:
+        body = self._parse(CompletionBody, given)
+        self._check_count(len(prompts.as_batch(body.prompt)), body.n)
+        return CompletionCall(self._intake, self._settings, body, self._hidden.params(body))
+
+    def chat(self, given: Any) -> Call:
+        body = self._parse(ChatBody, given)
+        self._check_count(1, body.n)
+        return ChatCall(self._intake, self._settings, body, self._hidden.params(body), self._format)
+
+    def render(self, given: Any) -> Json:
+        body = self._parse(ChatBody, given)
+        token_ids = prompts.render(self._intake, body, body.messages).token_ids
+        return {
+            "model": self._settings.model_name,
+            "token_ids": prompts.truncate(self._intake, body, token_ids, 0),
+        }
+
+    def tokenize(self, given: Any) -> Json:
+        body = self._parse(TokenizeBody, given)
+        tokenizer = self._intake.need_tokenizer("/tokenize")
+        if body.prompt is not None and body.messages is None:
+            with blaming("prompt"):
+                tokens = tokenizer.encode(body.prompt, body.add_special_tokens is not False)
+        elif body.messages is not None and body.prompt is None:
+            if body.add_special_tokens:
+                raise check.refuse("add_special_tokens", True, "false, since the chat template places them")
+            tokens = prompts.render(self._intake, body, body.messages).token_ids
+        else:
+            raise InvalidArgumentError(
+                "the body has both or neither of prompt and messages; expected one", "prompt"
+            )
+        names = list(map(tokenizer.backend.id_to_token, tokens)) if body.return_token_strs else None
+        return {
+            "count": len(tokens),
+            "max_model_len": self._max_model_len,
+            "tokens": tokens,
+            "token_strs": names,
+        }
+
+    def detokenize(self, given: Any) -> Json:
+        tokens = self._parse(DetokenizeBody, given).tokens
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            check.integer("tokens", token, 0, self._intake.vocab_size - 1)
+        return {
+            "prompt": self._intake.need_tokenizer("/detokenize").decode(tokens, skip_special_tokens=False)
+        }
+
+    def model(self, name: str | None = None) -> Json:
+        """The served model's entry. Any other name is refused."""
+        served = self._settings.model_name
+        if name and name != served:
+            raise ApiError(
+                404, f"model is {reprlib.repr(name)}; expected {served!r}", "model", "model_not_found"
+            )
+        return {
+            "id": served,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "sennit",
+            "max_model_len": self._max_model_len,
+        }
+
+    def _parse(self, kind: type[Parsed], given: Any) -> Parsed:
+        body = kind.parse(given)
+        self.model(body.model)
+        return body
+
+    def _check_count(self, num_prompts: int, n: int) -> None:
+        if num_prompts * n > (limit := self._settings.max_queued_sequences):
+            raise InvalidArgumentError(
+                f"{num_prompts} prompts times n={reprlib.repr(n)} is more than the limit of {limit}; split the request",
+                "n" if n > 1 else "prompt",
+            )

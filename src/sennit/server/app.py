@@ -1,0 +1,146 @@
+"""The HTTP routes."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+
+import sennit
+from sennit.engine.core import EngineCore
+from sennit.errors import GenerationError, SennitError
+from sennit.llm import LLM
+from sennit.server import wire
+from sennit.server.api import Api
+from sennit.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from sennit.server.call import Call
+from sennit.server.guard import Guard
+from sennit.server.metrics import Metrics
+from sennit.server.relay import Relay
+from sennit.server.responses import CallResponse, error_response, json_response
+from sennit.server.settings import Settings
+from sennit.server.wire import ApiError, Json
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+
+def create_app(llm: LLM, settings: Settings) -> FastAPI:
+    """The server for a loaded model, which the caller closes. `app.state.relay.abort_all()` ends its calls."""
+    api, metrics = Api(llm, settings), Metrics()
+    relay = Relay(llm._engine, settings.max_queued_sequences, metrics)
+    # FastAPI's documentation pages would have the browser fetch scripts from other sites.
+    app = FastAPI(title="Sennit", version=sennit.__version__, docs_url=None, redoc_url=None)
+    app.state.relay = relay
+
+    # Parsing, rendering and tokenizing run on worker threads.
+    def generating(prepare: Callable[[Any], Call]) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            arrival_time = time.perf_counter()
+            relay.check_room(1)
+            data = await _read_body(request, settings)
+            call = await asyncio.to_thread(lambda: prepare(wire.decode(data)))
+            return CallResponse(call, relay, settings, arrival_time)
+
+        return endpoint
+
+    def answering(answer: Callable[[Any], Json]) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            data = await _read_body(request, settings)
+            return await asyncio.to_thread(lambda: json_response(answer(wire.decode(data))))
+
+        return endpoint
+
+    _add_posts(
+        app,
+        {
+            "/v1/completions": (CompletionBody, generating(api.completion)),
+            "/v1/chat/completions": (ChatBody, generating(api.chat)),
+            "/v1/chat/completions/render": (ChatBody, answering(api.render)),
+            "/tokenize": (TokenizeBody, answering(api.tokenize)),
+            "/detokenize": (DetokenizeBody, answering(api.detokenize)),
+        },
+    )
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [api.model()]})
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        return json_response(api.model(name))
+
+    @app.get("/health")
+    async def health() -> Response:
+        relay.check_engine()
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics", response_class=Response)
+    async def get_metrics() -> Response:
+        try:
+            stats = await asyncio.wrap_future(llm._engine.post(EngineCore.stats))
+        except GenerationError as error:
+            raise ApiError(503, str(error)) from None
+        return Response(metrics.render(stats), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    for kind in (SennitError, HTTPException, Exception):
+        app.add_exception_handler(kind, _on_error)
+    app.add_middleware(Guard, settings=settings, metrics=metrics)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    return app
+
+
+def _add_posts(app: FastAPI, routes: dict[str, tuple[type[Body], Endpoint]]) -> None:
+    """FastAPI would parse bodies on the event loop. So it never sees them, and is told their schemas."""
+    for path, (body, endpoint) in routes.items():
+        content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{body.__name__}"}}}
+        app.post(path, name=path, openapi_extra={"requestBody": {"required": True, "content": content}})(
+            endpoint
+        )
+    describe_routes = app.openapi
+
+    def describe() -> Json:
+        _, schemas = models_json_schema(
+            [(body, "validation") for body, _ in routes.values()], ref_template="#/components/schemas/{model}"
+        )
+        description = describe_routes()
+        description.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        return description
+
+    app.openapi = describe  # type: ignore[method-assign]
+
+
+async def _read_body(request: Request, settings: Settings) -> bytearray:
+    def check_size(num_bytes: int) -> None:
+        if num_bytes > settings.max_body_bytes:
+            raise ApiError(
+                413, f"the body is over the limit of {settings.max_body_bytes} bytes; send less at once"
+            )
+
+    check_size(int(request.headers.get("content-length", 0)))
+    data = bytearray()
+    try:
+        async with asyncio.timeout(settings.stall_seconds):
+            async for part in request.stream():
+                check_size(len(data) + len(part))
+                data += part
+    except (TimeoutError, ClientDisconnect):
+        raise ApiError(408, f"the body didn't arrive whole within {settings.stall_seconds:g} s") from None
+    return data
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if not isinstance(error, HTTPException):
+        return error_response(ApiError.of(error))
+    message = f"{request.method} {request.scope['path']:.100}: {error.detail}; /openapi.json lists the routes"
+    response = error_response(ApiError(error.status_code, message))
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,177 @@
+"""One call of a generating endpoint: its engine requests, and the reply that their results make."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from concurrent.futures import CancelledError
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from sennit.engine.connectors import HiddenStatesParams
+from sennit.engine.intake import Intake
+from sennit.engine.outputs import Delta, RequestOutput
+from sennit.engine.params import SamplingParams
+from sennit.engine.request import Prompt, Request
+from sennit.engine.structured import StructuredOutputsParams
+from sennit.errors import GenerationError, InvalidArgumentError
+from sennit.server import hidden
+from sennit.server.bodies import GenerationBody, JsonSchema, Sampling
+from sennit.server.logprobs import Speller
+from sennit.server.settings import MAX_REPLY_ENTRIES, Settings
+from sennit.server.wire import ApiError, Json, blaming
+
+
+class Call(ABC):
+    """Submit `requests` to the engine. Then take `response()`, or give each delta to `chunk`."""
+
+    _ID_PREFIX: ClassVar[str]
+    _OBJECT: ClassVar[str]
+    _CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(
+        self, intake: Intake, settings: Settings, body: GenerationBody, taps: HiddenStatesParams | None
+    ) -> None:
+        self.requests: list[Request] = []  # one for each prompt
+        self.is_stream = body.stream
+        self._intake, self._settings, self._body, self._taps = intake, settings, body, taps
+        self._speller = Speller(intake.tokenizer, body.return_tokens_as_token_ids)
+        self._constraint_field, self._constraint = _constraint(body)
+        self._head = {
+            "id": f"{self._ID_PREFIX}-{uuid.uuid4().hex}",
+            "object": self._CHUNK_OBJECT if body.stream else self._OBJECT,
+            "created": int(time.time()),
+            "model": settings.model_name,
+        }
+        self._num_streamed_tokens = 0
+
+    def response(self) -> Json:
+        """The whole reply. It waits for the requests, and raises `ApiError` if one failed."""
+        choices: list[Json] = []
+        for request in self.requests:
+            for sample in self.result(request).outputs:
+                whole = Delta(
+                    sample.index, sample.text, sample.token_ids, sample.logprobs, sample.finish_reason
+                )
+                choice = self._choice(len(choices), request, whole)
+                assert choice is not None
+                choices.append(choice | hidden.choice_fields(request, sample.hidden_states))
+        num_tokens = sum(len(sample.token_ids) for x in self.requests for sample in x.output.outputs)
+        reply = {**self._head, "choices": choices, "usage": self._usage(num_tokens), **self._top_fields()}
+        if (path := choices[0].get("hidden_states_path")) is not None:
+            reply["kv_transfer_params"] = {"hidden_states_path": path}
+        return reply
+
+    def chunk(self, position: int, delta: Delta) -> Json | None:
+        """The chunk for a delta of `requests[position]`, unless it has nothing to show yet."""
+        self._num_streamed_tokens += len(delta.token_ids)
+        choice = self._choice(position * self._body.n + delta.index, self.requests[position], delta)
+        if choice is None:
+            return None
+        chunk = {**self._head, "choices": [choice], **self._top_fields()}
+        if (options := self._body.stream_options).include_usage:
+            chunk["usage"] = (
+                self._usage(self._num_streamed_tokens) if options.continuous_usage_stats else None
+            )
+        return chunk
+
+    def last_chunk(self) -> Json | None:
+        if not self._body.stream_options.include_usage:
+            return None
+        return {**self._head, "choices": [], "usage": self._usage(self._num_streamed_tokens)}
+
+    def result(self, request: Request) -> RequestOutput:
+        try:
+            return request.future.result()
+        except CancelledError:
+            raise ApiError(503, "the server stopped before the reply was finished; send it again") from None
+        except Exception as error:
+            # A grammar can leave no token to choose, alone or with min_tokens. The caller can mend that.
+            if isinstance(error, GenerationError) and request.constraint is not None:
+                raise ApiError(400, str(error), self._constraint_field) from error
+            raise ApiError.of(error) from error
+
+    @abstractmethod
+    def _choice(self, index: int, request: Request, delta: Delta) -> Json | None:
+        """What a delta adds to a choice. Without streaming, one delta holds the whole sample."""
+
+    def _top_fields(self) -> Json:
+        """What the reply, or its next chunk, has beside the choices."""
+        return {}
+
+    def _ending(self, request: Request, delta: Delta) -> Json:
+        stop_reason = delta.finish_reason and request.output.outputs[delta.index].stop_reason
+        return {"finish_reason": delta.finish_reason, "stop_reason": stop_reason}
+
+    def _params(self, **options: Any) -> SamplingParams:
+        body = self._body
+        if body.stream and body.prompt_logprobs is not None:
+            raise InvalidArgumentError(
+                "prompt_logprobs is set in a stream, which carries none; turn off stream", "prompt_logprobs"
+            )
+        given = {name: getattr(body, name) for name in Sampling.model_fields.keys() & body.model_fields_set}
+        return self._intake.default_params(
+            **given,
+            **{"prompt_logprobs": body.prompt_logprobs, **options},
+            logprobs_mode=self._settings.logprobs_mode,
+            structured_outputs=self._constraint,
+            hidden_states=self._taps,
+        )
+
+    def _add_requests(self, prompts: list[Prompt], params: SamplingParams, *, repeats_prompt: bool) -> None:
+        """Checks the most that the reply could hold before anything is computed."""
+        per_prompt_token = repeats_prompt + (
+            0 if params.prompt_logprobs is None else 1 + params.prompt_logprobs
+        )
+        per_reply_token = 0 if params.logprobs is None else 1 + params.logprobs
+        num_entries = params.n * per_prompt_token * sum(len(prompt.token_ids) for prompt in prompts)
+        if params.max_tokens is None and per_reply_token:
+            room = (MAX_REPLY_ENTRIES - num_entries) // (len(prompts) * params.n * per_reply_token)
+            params = replace(params, max_tokens=max(room, params.min_tokens, 1))
+        num_bytes = 0
+        for prompt in prompts:
+            with blaming(self._constraint_field, "structured_outputs"), blaming("hidden_states", "layers"):
+                request = self._intake.request(prompt, params)
+            num_entries += params.n * per_reply_token * (request.max_length - request.num_prompt_tokens)
+            if num_entries > MAX_REPLY_ENTRIES:
+                raise InvalidArgumentError(
+                    f"the reply could hold {num_entries} or more logprobs and prompt tokens, and the limit is "
+                    f"{MAX_REPLY_ENTRIES}; lower logprobs, n, max_tokens or the number of prompts",
+                    "logprobs" if per_reply_token else "n",
+                )
+            num_bytes += hidden.inline_bytes(request)
+            hidden.check_inline_bytes(num_bytes)
+            self.requests.append(request)
+
+    def _usage(self, num_completion_tokens: int) -> Json:
+        num_prompt_tokens = sum(request.num_prompt_tokens for request in self.requests)
+        return {
+            "prompt_tokens": num_prompt_tokens,
+            "completion_tokens": num_completion_tokens,
+            "total_tokens": num_prompt_tokens + num_completion_tokens,
+            "prompt_tokens_details": {
+                "cached_tokens": sum(x.output.num_cached_tokens for x in self.requests)
+            },
+        }
+
+
+def _constraint(body: GenerationBody) -> tuple[str, StructuredOutputsParams | None]:
+    """The field that constrains the reply, of the several that can, and what it asks."""
+    given: dict[str, Json] = {}
+    if (form := body.response_format) is not None and form.type != "text":
+        if form.type == "json_schema" and form.json_schema is None:
+            raise InvalidArgumentError(
+                "response_format.json_schema is missing; its type requires it", "response_format.json_schema"
+            )
+        given["response_format"] = {"json": (form.json_schema or JsonSchema()).definition}
+    if body.structured_outputs is not None:
+        given["structured_outputs"] = body.structured_outputs.model_dump(by_alias=True)
+    for kind in ("json", "regex", "choice"):
+        if (value := getattr(body, f"guided_{kind}")) is not None:
+            given[f"guided_{kind}"] = {kind: value}
+    if not given:
+        return "structured_outputs", None
+    field, *others = given
+    if others:
+        raise InvalidArgumentError(f"{field} and {others[0]} are both set; expected one of them", others[0])
+    with blaming(field, "structured_outputs"):
+        return field, StructuredOutputsParams(**given[field])

@@ -1,0 +1,65 @@
+"""/v1/completions"""
+
+from sennit.engine.connectors import HiddenStatesParams
+from sennit.engine.intake import Intake
+from sennit.engine.outputs import Delta, LogprobRow
+from sennit.engine.request import Prompt, Request
+from sennit.server.bodies import CompletionBody
+from sennit.server.call import Call
+from sennit.server.logprobs import Offsets, legacy_logprobs, ranked_logprobs
+from sennit.server.prompts import as_batch, completion_prompt
+from sennit.server.settings import Settings
+from sennit.server.wire import Json
+
+
+class CompletionCall(Call):
+    _ID_PREFIX = "cmpl"
+    _OBJECT = _CHUNK_OBJECT = "text_completion"
+    _body: CompletionBody
+
+    def __init__(
+        self, intake: Intake, settings: Settings, body: CompletionBody, taps: HiddenStatesParams | None
+    ) -> None:
+        super().__init__(intake, settings, body, taps)
+        self._offsets: dict[int, Offsets] = {}  # of the choices that have begun
+        counts = [x for x in (body.prompt_logprobs, body.logprobs if body.echo else None) if x is not None]
+        params = self._params(
+            max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=max(counts, default=None)
+        )
+        prompts = [completion_prompt(intake, body, given) for given in as_batch(body.prompt)]
+        self._add_requests(prompts, params, repeats_prompt=body.echo or body.return_token_ids)
+
+    def _choice(self, index: int, request: Request, delta: Delta) -> Json | None:
+        body, prompt = self._body, request.prompt
+        if is_first := index not in self._offsets:
+            self._offsets[index] = Offsets(self._intake.tokenizer, body.skip_special_tokens)
+        echoes = is_first and body.echo
+        echo = self._text_of(prompt) if echoes else ""
+        choice = {"index": index, "text": echo + delta.text, "logprobs": None, **self._ending(request, delta)}
+        if body.logprobs is not None:
+            tokens: list[int] = []
+            rows: list[LogprobRow | None] = []
+            offsets: list[int] = []
+            if echoes:
+                tokens, rows = prompt.token_ids, request.output.prompt_logprobs or []
+                offsets = self._offsets[index].of_prompt(tokens, echo)
+            choice["logprobs"] = legacy_logprobs(
+                self._speller,
+                tokens + delta.token_ids,
+                [*rows, *(delta.logprobs or ())],
+                offsets + self._offsets[index].of_reply(delta.token_ids),
+            )
+        elif not (choice["text"] or delta.finish_reason or body.return_token_ids):
+            return None
+        if body.return_token_ids:
+            choice["prompt_token_ids"] = prompt.token_ids if is_first else None
+            choice["token_ids"] = delta.token_ids
+        if body.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = ranked_logprobs(request.output.prompt_logprobs or [])
+        return choice
+
+    def _text_of(self, prompt: Prompt) -> str:
+        tokenizer = self._intake.tokenizer
+        if prompt.text is not None or tokenizer is None:
+            return prompt.text or ""
+        return tokenizer.decode(prompt.token_ids, skip_special_tokens=False)

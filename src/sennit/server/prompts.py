@@ -1,0 +1,71 @@
+"""From a body's text, ids or messages to the engine's prompts."""
+
+from dataclasses import replace
+from typing import Any
+
+from sennit import validation as check
+from sennit.engine.intake import Intake
+from sennit.engine.request import Prompt
+from sennit.server.bodies import ChatBody, CompletionBody, PromptOptions, TemplateOptions
+from sennit.server.wire import Json, blaming
+from sennit.text import ChatPrompt
+
+
+def as_batch(prompt: Any) -> list[Any]:
+    return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+
+
+def completion_prompt(intake: Intake, body: CompletionBody, given: str | list[int]) -> Prompt:
+    with blaming("prompt"):
+        if body.truncate_prompt_tokens is not None:
+            if isinstance(given, str):
+                given = intake.need_tokenizer("a text prompt").encode(given, body.add_special_tokens)
+            given = truncate(intake, body, given, body.max_tokens)
+        prompt = intake.prompt(given, add_special_tokens=body.add_special_tokens)
+    return replace(prompt, cache_salt=body.cache_salt)
+
+
+def chat_prompt(intake: Intake, body: ChatBody, max_tokens: int | None) -> Prompt:
+    with blaming("messages", "prompt"):
+        if body.truncate_prompt_tokens is None:
+            messages, options = _template_input(intake, body, body.messages)
+            return intake.chat_prompt(messages, body.cache_salt, **options)
+        token_ids = truncate(intake, body, render(intake, body, body.messages).token_ids, max_tokens)
+        text = intake.need_tokenizer("chat").decode(token_ids, skip_special_tokens=False)
+        return replace(intake.prompt(token_ids), text=text, cache_salt=body.cache_salt, is_chat=True)
+
+
+def render(intake: Intake, body: TemplateOptions, messages: list[Json]) -> ChatPrompt:
+    """A chat's tokens, even if they don't fit the context."""
+    with blaming("messages"):
+        messages, options = _template_input(intake, body, messages)
+        return intake.need_tokenizer("chat").encode_chat(messages, **options)
+
+
+def truncate(intake: Intake, body: PromptOptions, token_ids: list[int], max_tokens: int | None) -> list[int]:
+    length = body.truncate_prompt_tokens
+    if length is None:
+        return token_ids
+    if length == -1:
+        length = max(intake.limits.max_model_len - (1 if max_tokens is None else max_tokens), 1)
+    check.integer("truncate_prompt_tokens", length, 1)
+    return token_ids[-length:] if body.truncation_side == "left" else token_ids[:length]
+
+
+def tool_schemas(body: TemplateOptions) -> list[Json] | None:
+    functions = (tool.function.model_dump(exclude_unset=True) for tool in body.tools)
+    return [{"type": "function", "function": function} for function in functions] or None
+
+
+def _template_input(intake: Intake, body: TemplateOptions, messages: list[Json]) -> tuple[list[Json], Json]:
+    if "developer" not in (intake.need_tokenizer("chat").chat_template or ""):
+        messages = [{**m, "role": "system"} if m.get("role") == "developer" else m for m in messages]
+    variables = body.chat_template_kwargs
+    if (effort := body.reasoning_effort) is not None:
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
+    return messages, {
+        "tools": tool_schemas(body),
+        "add_generation_prompt": body.add_generation_prompt,
+        "continue_final_message": body.continue_final_message,
+        "chat_template_kwargs": variables,
+    }

@@ -1,0 +1,148 @@
+"""Carries calls to the engine's thread, and their deltas back to the event loop with one wake-up a step."""
+
+import asyncio
+import time
+import weakref
+from collections import deque
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from sennit.engine.outputs import Delta, RequestOutput
+from sennit.engine.thread import EngineThread
+from sennit.server.call import Call
+from sennit.server.hidden import remove_files
+from sennit.server.metrics import Metrics
+from sennit.server.wire import ApiError
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A call in the engine, as the event loop sees it. The engine never waits for its reader."""
+
+    call: Call
+    arrival_time: float
+    num_unfinished: int  # requests
+    deltas: deque[tuple[int, Delta]] = field(default_factory=deque)  # unread, with their request's position
+    error: ApiError | None = None
+    is_abandoned: bool = False
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+    token_times: dict[tuple[int, int], float] = field(default_factory=dict)  # each choice's latest
+
+    @property
+    def is_over(self) -> bool:
+        return not self.num_unfinished or self.error is not None or self.is_abandoned
+
+
+class Relay:
+    """Its public methods are for the event loop's thread."""
+
+    def __init__(self, engine: EngineThread, max_sequences: int, metrics: Metrics) -> None:
+        self._engine, self._max_sequences, self._metrics = engine, max_sequences, metrics
+        self._num_sequences = 0
+        self._tickets: set[Ticket] = set()
+        self._inbox: deque[tuple[Ticket, int, Delta | None]] = deque()  # None when a request is done
+        self._is_wake_due = False
+
+    def check_engine(self) -> None:
+        if self._engine.failure is not None:
+            raise ApiError(503, f"{self._engine.failure}; restart the server")
+
+    def check_room(self, num_sequences: int) -> None:
+        self.check_engine()
+        if self._num_sequences + num_sequences > self._max_sequences:
+            raise ApiError(
+                429,
+                f"the queue holds {self._num_sequences} sequences, and its limit is {self._max_sequences}; try again later",
+                code="queue_full",
+            )
+
+    def open(self, call: Call, arrival_time: float) -> Ticket:
+        num_sequences = sum(request.params.n for request in call.requests)
+        self.check_room(num_sequences)
+        self._num_sequences += num_sequences
+        self._loop = asyncio.get_running_loop()
+        ticket = Ticket(call, arrival_time, len(call.requests))
+        self._tickets.add(ticket)
+        for position, request in enumerate(call.requests):
+            request.on_delta = partial(self._on_delta, ticket, position)
+            # A future keeps its callbacks, and a cycle would keep the outputs until a collection.
+            request.future.add_done_callback(partial(self._on_done, weakref.ref(ticket), position))
+        self._engine.submit(call.requests)
+        return ticket
+
+    def abandon(self, ticket: Ticket) -> None:
+        """Nobody will read the rest of the reply."""
+        if ticket.is_abandoned:
+            return
+        ticket.is_abandoned = True
+        ticket.deltas.clear()
+        ticket.news.set()
+        if ticket.num_unfinished:
+            self._metrics.aborted.inc()
+            self._engine.abort(ticket.call.requests)
+        else:
+            self._discard(ticket)
+
+    def abort_all(self) -> None:
+        """Each unfinished call ends with an error."""
+        self._engine.abort(request for ticket in self._tickets for request in ticket.call.requests)
+
+    def _on_delta(self, ticket: Ticket, position: int, delta: Delta) -> None:
+        self._inbox.append((ticket, position, delta))
+        if not self._is_wake_due:
+            self._is_wake_due = True
+            # A command runs when the step is over, by which time the inbox has all its deltas.
+            self._engine.post(lambda _: None).add_done_callback(lambda _: self._wake())
+
+    def _on_done(self, reference: weakref.ref[Ticket], position: int, _: Future[RequestOutput]) -> None:
+        if (ticket := reference()) is not None:
+            self._inbox.append((ticket, position, None))
+            self._wake()
+
+    def _wake(self) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._is_wake_due = False
+        now, metrics = time.perf_counter(), self._metrics
+        for _ in range(len(self._inbox)):
+            ticket, position, delta = self._inbox.popleft()
+            if delta is None:
+                self._settle(ticket, position, now)
+                continue
+            if delta.token_ids:
+                if (previous := ticket.token_times.get((position, delta.index))) is None:
+                    metrics.first_token.observe(now - ticket.arrival_time)
+                else:
+                    metrics.token_gap.observe(now - previous)
+                ticket.token_times[position, delta.index] = now
+            if ticket.call.is_stream and not ticket.is_abandoned:
+                ticket.deltas.append((position, delta))
+                ticket.news.set()
+
+    def _settle(self, ticket: Ticket, position: int, now: float) -> None:
+        request = ticket.call.requests[position]
+        request.on_delta = None  # it leads back to the request
+        self._num_sequences -= request.params.n
+        ticket.num_unfinished -= 1
+        try:
+            self.check_engine()
+            ticket.call.result(request)
+        except ApiError as error:
+            ticket.error = ticket.error or error
+        if not ticket.num_unfinished:
+            self._tickets.remove(ticket)
+            if ticket.is_abandoned:
+                self._discard(ticket)
+            elif ticket.error is None:
+                self._metrics.duration.observe(now - ticket.arrival_time)
+        ticket.news.set()
+
+    @staticmethod
+    def _discard(ticket: Ticket) -> None:
+        for request in ticket.call.requests:
+            with suppress(OSError):
+                remove_files(request)

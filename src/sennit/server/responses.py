@@ -1,0 +1,128 @@
+"""Sends a call's reply, whole or as server-sent events, and ends the call if its client leaves."""
+
+import asyncio
+import logging
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from sennit.engine.outputs import Delta
+from sennit.server import wire
+from sennit.server.call import Call
+from sennit.server.relay import Relay, Ticket
+from sennit.server.settings import Settings
+from sennit.server.wire import ApiError, Json
+
+_log = logging.getLogger("sennit.server")
+
+_MAX_DELTAS_PER_WRITE = 64  # so that one stream's backlog doesn't keep the loop from the others
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # for nginx
+]
+
+
+def json_response(body: Json) -> Response:
+    return Response(wire.encode(body), media_type="application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return Response(
+        wire.encode(error.body()), error.status, _ERROR_HEADERS.get(error.status), "application/json"
+    )
+
+
+class CallResponse(Response):
+    """The call enters the engine when this is sent, so that nothing can come between that and the clean-up."""
+
+    def __init__(self, call: Call, relay: Relay, settings: Settings, arrival_time: float) -> None:
+        super().__init__()
+        self._call, self._relay, self._settings, self._arrival_time = call, relay, settings, arrival_time
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ticket = self._relay.open(self._call, self._arrival_time)
+        watcher = asyncio.create_task(self._watch(ticket, receive))
+        is_delivered = False
+        try:
+            if self._call.is_stream:
+                await self._stream(ticket, send)
+            elif (response := await self._whole(ticket)) is not None:
+                watcher.cancel()  # from here, the end of the response would look like a disconnect
+                await response(scope, receive, send)
+            is_delivered = ticket.error is None
+        except TimeoutError:
+            _log.warning(
+                "a client read nothing for %g s, so its stream was ended", self._settings.stall_seconds
+            )
+        finally:
+            watcher.cancel()
+            if not is_delivered:
+                self._relay.abandon(ticket)
+
+    async def _watch(self, ticket: Ticket, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._relay.abandon(ticket)
+
+    async def _whole(self, ticket: Ticket) -> Response | None:
+        while not ticket.is_over:
+            await ticket.news.wait()
+            ticket.news.clear()
+        if ticket.is_abandoned:
+            return None
+        if ticket.error is not None:
+            return error_response(_logged(ticket.error))
+        return await asyncio.to_thread(lambda: json_response(self._call.response()))
+
+    async def _stream(self, ticket: Ticket, send: Send) -> None:
+        async def write(data: bytes, more: bool = True) -> None:
+            async with asyncio.timeout(self._settings.stall_seconds):
+                await send({"type": "http.response.body", "body": data, "more_body": more})
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self._settings.keep_alive_seconds
+        while ticket.deltas or not ticket.is_over:
+            data = await self._next_events(ticket, deadline)
+            if (
+                data or loop.time() >= deadline
+            ):  # tokens that show nothing, as in a tool call, are silence too
+                await write(data or b": keep-alive\n\n")
+                deadline = loop.time() + self._settings.keep_alive_seconds
+        last = self._call.last_chunk() if ticket.error is None else _logged(ticket.error).body()
+        await write(_event(last) + b"data: [DONE]\n\n", more=False)
+
+    async def _next_events(self, ticket: Ticket, deadline: float) -> bytes:
+        """Empty if the deadline comes first, or the deltas show nothing."""
+        if ticket.deltas:
+            await asyncio.sleep(0)
+        else:
+            ticket.news.clear()
+            timer = asyncio.get_running_loop().call_at(deadline, ticket.news.set)
+            await ticket.news.wait()
+            timer.cancel()
+        deltas = [ticket.deltas.popleft() for _ in range(min(len(ticket.deltas), _MAX_DELTAS_PER_WRITE))]
+        if self._call.requests[0].params.prompt_logprobs is not None:  # an echo makes a long chunk
+            return await asyncio.to_thread(self._events, deltas)
+        return self._events(deltas)
+
+    def _events(self, deltas: list[tuple[int, Delta]]) -> bytes:
+        return b"".join(_event(self._call.chunk(position, delta)) for position, delta in deltas)
+
+
+def _event(chunk: Json | None) -> bytes:
+    if chunk is None:
+        return b""
+    data = wire.encode(chunk)
+    if not data.isascii():  # some clients split lines at these too
+        for character in "\x85\u2028\u2029":
+            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return b"data: %b\n\n" % data
+
+
+def _logged(error: ApiError) -> ApiError:
+    if error.status >= 500:
+        _log.error("a request failed: %s", error.__cause__ or error)
+    return error
