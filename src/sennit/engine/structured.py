@@ -63,7 +63,7 @@ class StructuredOutputsParams:
         if self.grammar is not None:
             return self.grammar
         if self.choice is not None:
-            return "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in self.choice)
+            return "start: " + " | ".join(map(literal, self.choice))
         if self.regex is not None:
             return f"start: {_regex_expression(self.regex)}"
         try:
@@ -71,6 +71,11 @@ class StructuredOutputsParams:
         except (ValueError, RecursionError) as error:
             raise _not_a_schema(error) from None
         return "start: " + json_expression({"type": "object"} if self.json_object else schema, _SPACING)
+
+
+def literal(text: str) -> str:
+    """A string in Lark, which is JSON's but for one character."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def json_expression(schema: object, options: Mapping[str, object]) -> str:
@@ -93,7 +98,7 @@ def _regex_expression(regex: str) -> str:
     if (len(regex) - len(regex.rstrip("\\"))) % 2:  # regex_to_lark would drop it
         raise check.refuse(_ARGUMENT, regex, "a regex that doesn't end in a lone backslash")
     check_text(regex, f"{_ARGUMENT}.regex")
-    return f"/{regex_to_lark(regex)}/" if regex else '""'
+    return f"/{regex_to_lark(regex, use_ascii='d')}/" if regex else '""'
 
 
 class Constraint:
