@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sennit import validation as check
-from sennit.engine.structured import StructuredOutputsParams
+from sennit.engine.structured import StructuredOutputsParams, json_expression
 from sennit.server.parsing.grammar import GrammarWriter
 from sennit.server.parsing.json_calls import JsonArray, JsonInTags, KimiSections, MistralArgs
 from sennit.server.parsing.llama_calls import LlamaJson, LlamaPythonic
@@ -70,6 +70,8 @@ class ReplyFormat:
         if forced_name is not None and forced_name not in offered:
             raise check.refuse("tool_choice", forced_name, "the name of one of the tools")
         chosen = list(offered.values()) if forced_name is None else [offered[forced_name]]
+        for tool in chosen:  # some formats take a schema apart, so refuse one that isn't JSON first
+            json_expression(tool.schema, {})
         writer = GrammarWriter(tokenizer)
         calls = self._syntax.grammar(writer, chosen, parallel and forced_name is None)
         return writer.finish(f"{self._thinking_grammar(writer, prompt_text)} {calls}")

@@ -1,19 +1,14 @@
 """Writing grammars in llguidance's dialect of Lark."""
 
-import json
 from collections.abc import Iterable
 
 from sennit import validation as check
-from sennit.engine.structured import MAX_GRAMMAR_CHARACTERS, StructuredOutputsParams, json_expression
+from sennit.engine.structured import MAX_GRAMMAR_CHARACTERS, StructuredOutputsParams, json_expression, literal
 from sennit.server.parsing.tools import Schema
 from sennit.text import Tokenizer
 
 # One line, as templates write calls. Whitespace around a value would be confused with the format's own.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 class GrammarWriter:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sennit.server.parsing.grammar import GrammarWriter, literal
+from sennit.engine.structured import literal
+from sennit.server.parsing.grammar import GrammarWriter
 from sennit.server.parsing.reader import MalformedCallError, Reader, Step
 from sennit.server.parsing.syntax import Call, CallSyntax, read_name, repeated
 from sennit.server.parsing.tools import Tool

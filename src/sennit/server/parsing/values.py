@@ -3,15 +3,20 @@
 import ast
 import json
 import re
+import warnings
 from typing import Any
 
 from sennit.server.parsing.reader import MalformedCallError, Reader, Step
 
-MAX_DEPTH = 100
+_MAX_DEPTH = 100
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _SCALAR = re.compile(r"[\w.+-]*")
 _BETWEEN_STRINGS = re.compile(r"[\w\s.,:+-]*")
 _IN_STRING = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
+
+# Python warns of an escape such as \d in a string, and a model's slips don't belong in the server's log.
+_SOURCE_NAME = "<model output>"
+warnings.filterwarnings("ignore", module=_SOURCE_NAME)
 
 
 def read_value(reader: Reader) -> Step[Any]:
@@ -25,7 +30,7 @@ def read_value(reader: Reader) -> Step[Any]:
                 yield from _read_string(reader, found)
             else:
                 depth += 1 if found in "{[(" else -1
-            if not 0 < depth <= MAX_DEPTH:
+            if not 0 < depth <= _MAX_DEPTH:
                 break
             yield from reader.run(_BETWEEN_STRINGS)
     return parse_value(reader.since(mark))
@@ -36,7 +41,7 @@ def parse_value(text: str) -> Any:
         try:
             return json.loads(text, strict=False)  # models put raw line breaks in strings
         except ValueError:
-            return ast.literal_eval(_JsonWords().visit(ast.parse(text.strip(), mode="eval")))
+            return ast.literal_eval(_JsonWords().visit(ast.parse(text.strip(), _SOURCE_NAME, mode="eval")))
     except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
         raise MalformedCallError from None
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from sennit.engine.structured import literal
 from sennit.errors import InvalidArgumentError
-from sennit.server.parsing.grammar import GrammarWriter, literal
+from sennit.server.parsing.grammar import GrammarWriter
 from sennit.server.parsing.json_calls import JsonInTags
 from sennit.server.parsing.reader import MalformedCallError, Reader, Step
 from sennit.server.parsing.syntax import Call, read_name

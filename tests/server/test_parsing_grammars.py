@@ -1,0 +1,187 @@
+"""Grammars for forced calls, enforced by llguidance and read back by the parser."""
+
+import contextlib
+import functools
+import json
+
+import jsonschema
+import pytest
+import tokenizers
+
+from sennit import LLM, SamplingParams, StructuredOutputsParams
+from sennit.engine.structured import Grammars
+from sennit.server.parsing import ReplyFormat
+from sennit.text import Tokenizer
+from tests.support.checkpoints import TRAINED_MODEL, copy_checkpoint
+from tests.support.errors import refused
+from tests.support.families import VOCAB_SIZE
+from tests.support.replies import DIALECTS, THINKS, parse, tool
+from tests.support.tokenizer import EOS
+
+TOOLS = [
+    tool(
+        "get",
+        {
+            "unit": {"enum": ["c", "cm", None]},
+            "n": {"type": "integer", "minimum": 1, "maximum": 99},
+            "code": {"type": "string", "pattern": "^[0-9]{3}$"},
+            "at": {"anyOf": [{"$ref": "#/$defs/point"}, {"type": "null"}]},
+            "note": {"type": "string"},
+        },
+        ["n", "code"],
+        **{"$defs": {"point": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}}},
+    ),
+    {"type": "function", "function": {"name": "get-time"}},
+]
+CALLS = [
+    ("get", {"unit": "cm", "n": 7, "code": "007", "at": [True, False], "note": 'a "b"\n</tool_call'}),
+    ("get-time", {}),
+]
+OPEN_PROMPT, CLOSED_PROMPT = "<think>\n", "<think></think>"
+FORMATS = {name: ReplyFormat.detect(dialect.template + THINKS) for name, dialect in DIALECTS.items()}
+MARKERS = sorted({marker for each in FORMATS.values() for marker in each.special_markers})
+
+every_dialect = pytest.mark.parametrize("dialect", DIALECTS)
+
+
+class Model:
+    """The tiny Llama, with the markers as special tokens, as ordinary added ones, or as plain text."""
+
+    def __init__(self, folder, kind):
+        copy_checkpoint(folder)
+        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        if kind != "text":
+            (backend.add_special_tokens if kind == "special" else backend.add_tokens)(MARKERS)
+        backend.save(str(folder / "tokenizer.json"))
+        self.llm, self.tokenizer = LLM(folder, threads=1), Tokenizer.load(folder)
+        self._grammars = Grammars(VOCAB_SIZE, frozenset([EOS]))
+
+    def allows(self, params, *pieces):
+        """Whether the pieces, each encoded alone, are a whole reply."""
+        constraint = self._grammars.compile(params, self.tokenizer)
+        for token in [*(t for piece in pieces for t in self.tokenizer.encode(piece, False)), EOS]:
+            if not constraint.allowed()[token // 32] >> (token % 32) & 1:
+                return False
+            constraint.accept(token)
+        return True
+
+
+@pytest.fixture(scope="module", params=["special", "added", "text"])
+def model(request, tmp_path_factory):
+    model = Model(tmp_path_factory.mktemp("markers"), request.param)
+    with contextlib.closing(model.llm):
+        yield model
+
+
+def written(dialect, calls):
+    """As a model is made to write them: XML quotes a string that has a pattern."""
+    return DIALECTS[dialect].write(calls).replace("\n007\n", '\n"007"\n')
+
+
+@every_dialect
+def test_a_grammar_allows_the_models_own_format_and_nothing_else(model, dialect):
+    def allows(text, forced=None, parallel=True, prompt=""):
+        return model.allows(FORMATS[dialect].grammar(TOOLS, forced, parallel, prompt, model.tokenizer), text)
+
+    write = functools.partial(written, dialect)
+    assert allows(write(CALLS))
+    assert allows(write([("get", {"n": 1, "code": "007"})]), parallel=False)
+    assert allows(write(CALLS[1:]), forced="get-time")
+    assert allows("<think>a < b</think>\n\n" + write(CALLS))
+    assert allows("</think>" + write(CALLS), prompt=OPEN_PROMPT)
+    assert not allows(write(CALLS), prompt=OPEN_PROMPT)
+    assert not allows("<think></think>" + write(CALLS), prompt=CLOSED_PROMPT)
+    assert not allows(write(CALLS), parallel=False)
+    assert not allows(write(CALLS[:1]), forced="get-time")
+    assert not allows(write(CALLS[1:] * 2), forced="get-time")
+    assert not allows("")
+    assert not allows("Sure. " + write(CALLS))
+    for arguments in ({"n": 1}, {"n": 100, "code": "007"}, {"n": 1, "code": "007", "other": 1}):
+        assert not allows(write([("get", arguments)]))
+
+
+@every_dialect
+def test_whatever_a_random_model_is_made_to_write_parses_as_valid_calls(model, dialect):
+    tools = json.loads(json.dumps(TOOLS))
+    schema = tools[0]["function"]["parameters"]
+    del schema["properties"]["note"]  # free text has no end that a random model would find
+    grammar = FORMATS[dialect].grammar(tools, "get", False, CLOSED_PROMPT, model.tokenizer)
+    params = SamplingParams(
+        n=4, max_tokens=240, seed=1, skip_special_tokens=False, structured_outputs=grammar
+    )
+    for output in model.llm.generate("Go", params)[0].outputs:
+        reasoning, content, [(name, arguments)] = parse(FORMATS[dialect].parser(tools, ""), [output.text])
+        assert (output.finish_reason, reasoning, content, name) == ("stop", "", "", "get")
+        jsonschema.validate(arguments, schema)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "good", "bad"),
+    [
+        ({"json": {"$ref": "#/$defs/a", "$defs": {"a": {"type": "array"}}}}, "[1, 2]", "{}"),
+        ({"json_object": True}, '{"a": 1}', "1"),
+        ({"regex": "[a-c]+/"}, "abc/", "abd/"),
+        ({"choice": ["<b>", "no"]}, "<b>", "yes"),
+        ({"grammar": 'start: rule_0 rule_0\nrule_0: "x"\n%ignore " " // a comment'}, "x x", "x"),
+    ],
+)
+def test_a_constraint_applies_after_the_reasoning(model, constraint, good, bad):
+    params = StructuredOutputsParams(**constraint)
+    opened, undecided, closed = (
+        FORMATS["tags"].after_reasoning(params, prompt, model.tokenizer)
+        for prompt in (OPEN_PROMPT, "", CLOSED_PROMPT)
+    )
+    assert closed is params
+    assert model.allows(opened, f"Any {bad}\n</think>\n\n{good}")
+    assert model.allows(undecided, f"<think>Hm</think>{good}")
+    assert model.allows(undecided, good)
+    assert not model.allows(opened, good)
+    assert not model.allows(opened, f"Hm</think>{bad}")
+    assert not model.allows(opened, "Hm</thi", f"nk>{bad}</think>{good}")
+
+
+def test_what_cannot_be_enforced_is_refused(model):
+    def grammar(dialect, tools, forced=None):
+        return FORMATS[dialect].grammar(tools, forced, True, "", model.tokenizer)
+
+    with refused("expected at least one tool"):
+        grammar("tags", [])
+    with refused("tool_choice is 'put'"):
+        grammar("tags", TOOLS, "put")
+    with refused("expected at most 262144"):
+        grammar("xml", [tool("f", {f"p{i}": {"$ref": "#"} for i in range(2000)})])
+    for dialect in ("xml", "pythonic"):
+        with refused("anyOf at their top"):
+            grammar(dialect, [tool("f", {}, anyOf=[{"required": ["a"]}])])
+        with refused("can't write"):
+            grammar(dialect, [tool("f", {"a>b": {}})])
+    with refused("isn't a JSON schema"):
+        grammar("xml", [tool("f", {"a": {"enum": [float("nan")]}})])
+
+
+@pytest.mark.slow
+def test_a_trained_model_with_no_format_of_its_own_is_made_to_call(open_llm):
+    llm = open_llm(TRAINED_MODEL)
+    tokenizer = llm._intake.tokenizer
+    reply_format = ReplyFormat.detect(tokenizer.chat_template)
+    tools = [tool("get_weather", {"city": {"type": "string"}}, ["city"])]
+    grammar = reply_format.grammar(tools, None, False, "", tokenizer)
+    params = SamplingParams(max_tokens=60, temperature=0, structured_outputs=grammar)
+    [out] = llm.chat([{"role": "user", "content": "What is the weather in Paris?"}], params)
+    assert not reply_format.supports_tools
+    assert parse(reply_format.parser(tools, ""), [out.outputs[0].text])[2] == [
+        ("get_weather", {"city": "Paris"})
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_trained_model_is_made_to_call_in_each_format(open_llm, dialect):
+    """Its tokens, unlike the tiny model's, can span a grammar's parts."""
+    llm = open_llm(TRAINED_MODEL)
+    tools = [tool("get_weather", {"days": {"enum": [1, 2]}, "rain": {"type": "boolean"}}, ["days", "rain"])]
+    grammar = FORMATS[dialect].grammar(tools, None, False, CLOSED_PROMPT, llm._intake.tokenizer)
+    params = SamplingParams(max_tokens=120, temperature=0, structured_outputs=grammar)
+    [out] = llm.chat([{"role": "user", "content": "Will it rain?"}], params)
+    [(_, arguments)] = parse(FORMATS[dialect].parser(tools, ""), [out.outputs[0].text])[2]
+    jsonschema.validate(arguments, tools[0]["function"]["parameters"])
