@@ -89,7 +89,9 @@ class ChatEncoder:
             raise InvalidArgumentError(f"chat_template_kwargs is a {type(extra).__name__}; expected a dict.")
         for name in _RESERVED_VARIABLES:
             if name in extra:
-                raise InvalidArgumentError(f"chat_template_kwargs can't set {name}. Leave it out.")
+                raise InvalidArgumentError(
+                    f"chat_template_kwargs can't set {name}. Leave it out.", "chat_template_kwargs"
+                )
         variables = {**self._named_tokens, "tools": tools, "documents": None, **extra}
         return lambda chat, prompt: render(
             source, {**variables, "messages": chat, "add_generation_prompt": prompt}

@@ -1,0 +1,167 @@
+import json
+
+import pydantic
+import pytest
+
+from tests.server.harness import CHAT, HELLO, MODEL, events, script
+from tests.support.tokenizer import BOS
+
+PARAMETERS = {
+    "type": "object",
+    "properties": {"text": {"enum": ["a", "b"]}},
+    "required": ["text"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in ("say", "shout")
+]
+THINK = {"chat_template_kwargs": {"enable_thinking": True}}
+
+
+def call(name, text):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': {'text': text}})}\n</tool_call>"
+
+
+def calls_of(choice):
+    return [(x.function.name, json.loads(x.function.arguments)) for x in choice.message.tool_calls or ()]
+
+
+def rendered(server, messages, **options):
+    tokens = server.post(f"{CHAT}/render", messages=messages, **options).json()["token_ids"]
+    return server.post("/detokenize", tokens=tokens).json()["prompt"]
+
+
+@pytest.fixture(params=["whole", "streamed"])
+def reply(request, server):
+    """The one choice of a reply. The official client's own helper puts a stream together."""
+
+    def ask(extra, **options):
+        if request.param == "whole":
+            return server.chat(extra=extra, **options).choices[0]
+        stream = server.client.chat.completions.stream(
+            model=MODEL, messages=HELLO, extra_body=extra, **options
+        )
+        with stream as chunks:
+            return chunks.until_done().current_completion_snapshot.choices[0]
+
+    return ask
+
+
+def test_split_and_invalid_characters_arrive_as_text(reply):
+    data = [*"🙂".encode(), 0xFF]
+    choice = reply(script(data), logprobs=True, top_logprobs=2)
+    assert choice.message.content == "🙂\ufffd"
+    assert all(len(entry.top_logprobs) == 2 for entry in choice.logprobs.content)
+    assert len(choice.logprobs.content) == len(data) + 1
+
+
+def test_logprob_bytes_spell_the_reply(server):
+    extra = {"guided_choice": ["🙂"], "reasoning_effort": "none"}
+    [choice] = server.chat(extra=extra, logprobs=True).choices
+    assert [entry.bytes for entry in choice.logprobs.content] == [[byte] for byte in "🙂".encode()]
+    [choice] = server.chat(logit_bias={"255": 100}, max_tokens=1, logprobs=True).choices
+    assert (choice.message.content, choice.logprobs.content[0].bytes) == ("\ufffd", [255])
+
+
+def test_choices_of_one_seed_are_independent_and_repeatable(server):
+    def texts(chunks):
+        return [
+            "".join(x.delta.content or "" for c in chunks for x in c.choices if x.index == i)
+            for i in range(4)
+        ]
+
+    options = {"n": 4, "seed": 5, "max_completion_tokens": 12}
+    *chunks, last = server.chat(**options, stream=True, stream_options={"include_usage": True})
+    whole = server.chat(**options)
+    assert texts(chunks) == [choice.message.content for choice in whole.choices]
+    assert len(set(texts(chunks))) == 4
+    assert all(chunk.usage is None for chunk in chunks)
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+
+
+def test_running_usage_is_sent_on_request(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = server.chat(extra=script("abc"), stream=True, stream_options=options)
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [1, 2, 3, 4, 4]
+
+
+def test_line_separators_dont_split_an_event(server):
+    chunks = events(server.post(CHAT, messages=HELLO, stream=True, **script("a\u2028\x85b")).text)
+    assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == "a\u2028\x85b"
+
+
+def test_a_prompt_has_one_bos_and_is_the_rendered_one(server):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    tokens = server.chat(parts, {"return_token_ids": True}, max_tokens=1).prompt_token_ids
+    assert tokens.count(BOS) == 1
+    assert tokens == server.post(f"{CHAT}/render", messages=HELLO).json()["token_ids"]
+    assert tokens == server.post("/tokenize", messages=HELLO).json()["tokens"]
+
+
+def test_render_takes_the_options_of_speculators(server):
+    long = [{"role": "developer", "content": "x" * 3000}]
+    options = {"add_generation_prompt": False, "truncate_prompt_tokens": 11, "truncation_side": "right"}
+    assert rendered(server, long, **options) == "<s><|turn|>system\nxx"
+    assert rendered(server, HELLO, **THINK).endswith("<think>")
+    assert rendered(server, HELLO, reasoning_effort="low").endswith("<think>")
+    assert rendered(server, HELLO, continue_final_message=True).endswith("Hello")
+
+
+def test_calls_are_parsed_and_can_be_replayed(server, reply):
+    choice = reply(script("Sure." + call("say", "</tool_call>") + call("shout", "b")), tools=TOOLS)
+    assert calls_of(choice) == [("say", {"text": "</tool_call>"}), ("shout", {"text": "b"})]
+    assert (choice.message.content, choice.finish_reason) == ("Sure.", "tool_calls")
+    first, second = choice.message.tool_calls
+    assert first.id != second.id
+    turn = [
+        *HELLO,
+        choice.message.model_dump(),
+        {"role": "tool", "tool_call_id": first.id, "content": "said"},
+    ]
+    assert "<tool_call>shout text=b</tool_call>" in rendered(server, turn, tools=TOOLS)
+    assert server.chat(turn, tools=TOOLS, max_tokens=1).choices
+
+
+def test_tool_choice_none_and_single_calls_are_obeyed(reply):
+    text = call("say", "a") + call("shout", "b")
+    choice = reply(script(text), tools=TOOLS, tool_choice="none")
+    assert (choice.message.content, calls_of(choice), choice.finish_reason) == (text, [], "stop")
+    assert calls_of(reply(script(text), tools=TOOLS, parallel_tool_calls=False)) == [("say", {"text": "a"})]
+
+
+@pytest.mark.parametrize("forced", ["required", {"type": "function", "function": {"name": "shout"}}])
+def test_a_forced_call_follows_its_schema(reply, forced):
+    options = {"parallel_tool_calls": False, "seed": 0}
+    choice = reply({"reasoning_effort": "none"}, tools=TOOLS, tool_choice=forced, max_tokens=400, **options)
+    [(name, arguments)] = calls_of(choice)
+    assert name == "shout" or forced == "required"
+    assert arguments["text"] in ("a", "b")
+    assert choice.finish_reason == "tool_calls"
+
+
+@pytest.mark.parametrize(("extra", "opening"), [({}, "<think>"), (THINK, "")])
+def test_reasoning_is_split_from_content(reply, extra, opening):
+    message = reply({**extra, **script(f"{opening}I could use <tool_call>.</think>Hi")}, tools=TOOLS).message
+    assert message.reasoning_content == message.reasoning == "I could use <tool_call>."
+    assert (message.content, message.tool_calls) == ("Hi", None)
+
+
+def test_text_held_for_a_stop_string_still_reaches_the_parser(reply):
+    message = reply({**THINK, **script("xEND")}, stop="END", max_tokens=3).message
+    assert (message.reasoning_content, message.content) == ("xEN", "")
+
+
+def test_a_response_format_gives_an_object_of_the_clients_class(server):
+    class Answer(pydantic.BaseModel):
+        is_true: bool
+
+    parse = server.client.chat.completions.parse
+    reply = parse(
+        model=MODEL, messages=HELLO, response_format=Answer, seed=0, extra_body={"reasoning_effort": "none"}
+    )
+    assert isinstance(reply.choices[0].message.parsed, Answer)
+
+
+def test_json_mode_gives_an_object(guarded):
+    reply = guarded.chat(response_format={"type": "json_object"}, logit_bias={str(ord("}")): 100})
+    assert reply.choices[0].message.content == "{}"
