@@ -28,7 +28,7 @@ class Rollout:
     name = "sennit"
 
     def __init__(self, model: Module, tokenizer: Any, *, seed: int | None = None, **options: Any) -> None:
-        parsed = EngineOptions.parse(**{"max_num_seqs": MAX_STEP_TOKENS, **options})
+        parsed = parse_options(options)
         if not is_module(model) or not hasattr(unwrap(model), "config"):
             raise check.refuse("model", model, "a transformers model, or a PEFT or DeepSpeed wrapper of one")
         if not (hasattr(tokenizer, "pad_token_id") and hasattr(tokenizer, "eos_token_id")):
@@ -118,6 +118,12 @@ class Rollout:
         listed = getattr(getattr(unwrap(self._module), "generation_config", None), "eos_token_id", None)
         ids = [self._tokenizer.eos_token_id, *(listed if isinstance(listed, list | tuple) else [listed])]
         return frozenset(token for token in ids if token is not None and 0 <= token < vocab_size)
+
+
+def parse_options(options: dict[str, Any]) -> EngineOptions:
+    if options.get("speculation"):
+        raise check.refuse("speculation", options["speculation"], "none in a rollout; leave it out")
+    return EngineOptions.parse(**{"max_num_seqs": MAX_STEP_TOKENS, **options})
 
 
 def _load(module: Module, options: EngineOptions) -> LoadedModel:

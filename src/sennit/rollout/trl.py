@@ -4,10 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from sennit import validation as check
-from sennit.engine.options import EngineOptions
 from sennit.errors import InvalidArgumentError
 from sennit.rollout.batches import SamplingConfig
-from sennit.rollout.rollout import Rollout
+from sennit.rollout.rollout import Rollout, parse_options
 
 _SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -54,7 +53,7 @@ class TrlRolloutFunc:
 
 def trl_rollout_func(*, seed: int | None = None, **options: Any) -> TrlRolloutFunc:
     """For `GRPOTrainer(rollout_func=...)`. The options are `Rollout`'s, and the seed defaults to the trainer's."""
-    EngineOptions.parse(**options)  # refuse a bad one now, and not at the first step
+    parse_options(options)  # refuse a bad one now, and not at the first step
     return TrlRolloutFunc(None if seed is None else check.integer("seed", seed, 0, 2**64 - 1), options)
 
 
