@@ -91,6 +91,8 @@ class CallResponse(Response):
             ):  # tokens that show nothing, as in a tool call, are silence too
                 await write(data or b": keep-alive\n\n")
                 deadline = loop.time() + self._settings.keep_alive_seconds
+        if ticket.is_abandoned:
+            return
         last = self._call.last_chunk() if ticket.error is None else _logged(ticket.error).body()
         await write(_event(last) + b"data: [DONE]\n\n", more=False)
 
