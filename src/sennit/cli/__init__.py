@@ -6,14 +6,22 @@ from typing import Annotated
 
 import typer
 
-from sennit.cli import bench, chat, extract, generate, info, serve
+from sennit.cli import batch, bench, chat, extract, generate, info, serve
 from sennit.cli.options import expand_flag_groups
 from sennit.cli.streams import print_error
 from sennit.errors import SennitError
 
 # Plain help, because the Rich form cuts long flag names short at 80 columns.
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (generate.generate, chat.chat, serve.serve, extract.extract, info.info, bench.bench):
+for command in (
+    generate.generate,
+    chat.chat,
+    serve.serve,
+    batch.batch,
+    extract.extract,
+    info.info,
+    bench.bench,
+):
     app.command()(expand_flag_groups(command))
 
 

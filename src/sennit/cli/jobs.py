@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sennit.cli.streams import print_error
+from sennit.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from sennit.jobs.readers import Input
-    from sennit.jobs.run import Job, Output, Tally
+    from sennit.jobs.run import Engines, Job, Output, Tally
     from sennit.jobs.worker import Outcome
 
 ROWS_FAILED = 3  # the exit status of a job that ran to its end; 1 and 2 mean that it did not
@@ -28,13 +29,19 @@ class JobFlags:
         str | None, typer.Option(help="text, jsonl or table. By default, from the input's name.")
     ] = None
 
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on Ray: local, auto or the head's HOST:PORT.")
+    ] = None
+    ray_actors: Annotated[
+        int | None, typer.Option(min=1, help="The number of engines. Each reserves --threads CPUs.")
+    ] = None
+
     def run(self, job: "Job", source: "Input", output: "Output") -> None:
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress
 
-        from sennit.jobs.run import LocalEngine, run_job
+        from sennit.jobs.run import run_job
 
-        engines = LocalEngine()
         console = Console(stderr=True, soft_wrap=True)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         progress = Progress(*columns, console=console, refresh_per_second=2, disable=not console.is_terminal)
@@ -51,7 +58,7 @@ class JobFlags:
                 print(f"{tally.num_finished:,} of {tally.num_rows:,} rows", file=sys.stderr)
 
         try:
-            tally = run_job(job, source, output, engines, report)
+            tally = run_job(job, source, output, self._engines(), report)
         finally:
             if progress.live.is_started:
                 progress.stop()
@@ -61,3 +68,16 @@ class JobFlags:
         print(summary, file=sys.stderr)
         if tally.num_failed:
             raise typer.Exit(ROWS_FAILED)
+
+    def _engines(self) -> "Engines":
+        from sennit.jobs import connection
+        from sennit.jobs.run import LocalEngine
+
+        if self.ray is None:
+            if self.ray_actors is not None:
+                raise InvalidArgumentError("--ray-actors needs a cluster; add --ray local or --ray ADDRESS")
+            return LocalEngine()
+        connection.prepare(self.ray)
+        from sennit.jobs.cluster import ClusterEngines
+
+        return ClusterEngines(self.ray, self.ray_actors)

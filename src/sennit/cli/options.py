@@ -74,10 +74,13 @@ class SamplingFlags:
     ignore_eos: Annotated[bool | None, _flag("Go on past the end token.", "--ignore-eos")] = None
 
     def params(self, llm: "LLM") -> "SamplingParams":
+        return llm.default_sampling_params(**self.overrides())
+
+    def overrides(self) -> dict[str, Any]:
         overrides = _given(self)
         if self.logit_bias:
             overrides["logit_bias"] = dict(map(_parse_logit_bias, self.logit_bias))
-        return llm.default_sampling_params(**overrides)
+        return overrides
 
 
 def _given(flags: MemoryFlags | SamplingFlags) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 from sennit import validation as check
 from sennit.engine.connectors import NORMED, HiddenStatesParams
 from sennit.engine.params import SamplingParams
+from sennit.errors import SennitError
 from sennit.extract import SafetensorsConnector
 from sennit.info import describe
 from sennit.jobs.prompts import PROMPT_KEYS, TEMPLATE_KEYS, engine_prompt
@@ -18,6 +19,7 @@ from sennit.jobs.run import DONE
 from sennit.jobs.worker import Begin, Outcome, Work
 from sennit.llm import LLM
 
+_MANIFEST = "sennit-manifest.json"
 _LEAST_BUDGET_BYTES = 256 << 20
 _SHORT_ROW_TOKENS, _SHORT_ROWS_PER_STEP = 16, 32
 
@@ -37,6 +39,8 @@ class ExtractTask:
             raise check.refuse("--layers", layers, f"ids or {NORMED} with commas, such as 2,15,-1") from None
 
     def settings(self, llm: LLM) -> dict[str, Any]:
+        if not (self.folder / _MANIFEST).exists():
+            raise SennitError(f"{self.folder} is not the job's folder; put --out on storage that nodes share")
         layers = set(llm._intake.tap_planner.resolve(self.layers))
         return {"job": "extract", "layers": sorted(layers, key=lambda layer: (layer == NORMED, layer))}
 
@@ -65,7 +69,7 @@ class StatesFolder:
 
     @property
     def manifest_path(self) -> Path:
-        return self.path / "sennit-manifest.json"
+        return self.path / _MANIFEST
 
     def has_rows(self) -> bool:
         return next(self._indices(), None) is not None

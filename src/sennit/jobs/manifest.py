@@ -18,7 +18,14 @@ from sennit.llm import LLM
 
 FORMAT_VERSION = 1
 # These change how fast a result comes, and none of its bits.
-_FREE_OPTIONS = ("threads", "cache_memory", "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching")
+_FREE_OPTIONS = (
+    "threads",
+    "cache_memory",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "enable_prefix_caching",
+    "max_step_seconds",
+)
 _DIGESTS = {"model": "another model", "input": "another input"}
 
 

@@ -11,6 +11,7 @@ from sennit.errors import SennitError
 from sennit.jobs.manifest import Manifest, ManifestFile, engine_settings
 from sennit.jobs.readers import Input, Row
 from sennit.jobs.worker import Outcome, Task, load_pinned, run_rows, window_rows
+from sennit.llm import LLM
 
 MISSING, DONE, FAILED = range(3)  # a row's state
 
@@ -37,6 +38,9 @@ class Job:
     model: str
     options: Mapping[str, Any]  # of `LLM`
     task: Task
+
+    def settings(self, llm: LLM) -> dict[str, Any]:
+        return self.task.settings(llm) | engine_settings(llm, self.model, self.options)
 
 
 class Engines(Protocol):
@@ -65,7 +69,7 @@ class LocalEngine:
 
     def start(self, job: Job, isa: str | None) -> dict[str, Any]:
         self._job, self._llm = job, self._cleanup.enter_context(load_pinned(job.model, isa, job.options))
-        return job.task.settings(self._llm) | engine_settings(self._llm, job.model, job.options)
+        return job.settings(self._llm)
 
     def run(self, rows: Iterable[Row], num_rows: int, manifest: Manifest) -> Generator[Outcome, None, None]:
         begin = self._job.task.bind(self._llm, manifest.model_name, manifest.settings["input"])
@@ -97,17 +101,24 @@ def run_job(
             tally = Tally(num_rows, num_kept, num_kept, states.count(FAILED))
             report(tally, None)
             if num_kept < num_rows:
-                outcomes = engines.run(_missing(source, states), num_rows - num_kept, manifest)
+                outcomes = engines.run(_missing(source, bytes(states)), num_rows - num_kept, manifest)
                 for outcome in stack.enter_context(contextlib.closing(outcomes)):
+                    if states[outcome.row.index] != MISSING:
+                        continue  # Ray ran it again for a worker that it had given up on
                     output.add(outcome)
+                    states[outcome.row.index] = DONE
                     tally.num_finished += 1
                     tally.num_failed += outcome.error is not None
                     report(tally, outcome)
+            if tally.num_finished < num_rows:
+                raise SennitError(
+                    f"{num_rows - tally.num_finished} rows did not come back; run the job again"
+                )
             output.complete()
     return tally
 
 
-def _missing(source: Input, states: bytearray) -> Iterator[Row]:
+def _missing(source: Input, states: bytes) -> Iterator[Row]:
     num_rows = 0
     for num_rows, row in enumerate(source, 1):
         if num_rows > len(states):

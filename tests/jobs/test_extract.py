@@ -1,0 +1,80 @@
+import random
+import re
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from tests.jobs.commands import command, count_rows, start, user, write_rows
+from tests.support.checkpoints import checkpoint
+
+
+@pytest.mark.parametrize("model", ["llama", "qwen3_5"])
+def test_each_row_gets_a_file_with_its_hidden_states(sennit, open_llm, tmp_path, model):
+    llm, chat = open_llm(model), [user("Hi"), {"role": "assistant", "content": "Hello"}]
+    rows = [{"text": "Paris"}, "", {"messages": chat}, {"input_ids": [5, 6, 7], "text": "not this"}]
+    source, out = write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "new" / "states"
+    status, _ = sennit(*command("extract", source, out, "--layers", "-1, 1", model=checkpoint(model)))
+    assert status == 0
+    tokenizer = llm.get_tokenizer()
+    chat_ids = tokenizer.encode_chat(chat, add_generation_prompt=False).token_ids
+    for index, token_ids in enumerate([tokenizer.encode("Paris"), chat_ids, [5, 6, 7]]):
+        saved = load_file(out / f"hs_{index}.safetensors")
+        assert saved["token_ids"].tolist() == token_ids
+        np.testing.assert_array_equal(saved["hidden_states"], llm.hidden_states([token_ids], [1, -1])[0])
+
+
+def test_bad_rows_are_reported_by_line_while_the_rest_go_on(sennit, tmp_path):
+    rows = [
+        {"text": "a"},
+        "",
+        "{",
+        {"text": "x" * 70},
+        {"input_ids": [10**6]},
+        {"text": 7},
+        {},
+        {"text": "b"},
+    ]
+    source, out = write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out"
+    for _ in range(2):
+        status, lines = sennit(*command("extract", source, out, "--max-model-len", 64))
+        causes = [
+            "3: it is not JSON",
+            "4: the prompt has 71",
+            "5: the prompt has token",
+            "6: text",
+            "7: it has no",
+        ]
+        assert [f"line {cause}" in line for cause, line in zip(causes, lines[:-1], strict=True)] == [True] * 5
+        assert status == 3 and "2 of 7 rows done" in lines[-1]
+        assert sorted(path.name for path in out.glob("hs_*")) == ["hs_0.safetensors", "hs_6.safetensors"]
+
+
+@pytest.mark.parametrize(("layers", "cause"), [("1,99", "expected 0 to"), ("1;2", "2,15,-1"), ("", "layers")])
+def test_bad_layers_are_refused_before_anything_is_written(sennit, tmp_path, layers, cause):
+    source, out = write_rows(tmp_path / "rows.txt", ["a"]), tmp_path / "out"
+    status, [line] = sennit(*command("extract", source, out, "--layers", layers))
+    assert status == 1 and cause in line
+    assert not list(out.glob("*"))
+
+
+@pytest.mark.slow
+def test_memory_is_flat_over_ten_thousand_rows(tmp_path):
+    rng = random.Random(0)
+    rows = ({"input_ids": rng.choices(range(256), k=200)} for _ in range(10_000))
+    source, out = write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out"
+    with start(command("extract", source, out)) as process:
+
+        def peak_kib(num_rows):
+            while not (out / f"hs_{num_rows}.safetensors").exists():
+                assert process.poll() is None
+                time.sleep(0.02)
+            return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+
+        early, late = peak_kib(2_000), peak_kib(9_800)
+        assert process.wait() == 0
+    print(f"peak memory: {early} KiB by row 2,000, and {late} KiB by row 9,800")
+    assert count_rows(out) == 10_000
+    assert late < 1.05 * early
