@@ -7,6 +7,7 @@ from typing import Any
 
 from sennit.checkpoint import hub
 from sennit.checkpoint.config import Config
+from sennit.checkpoint.export import ExportConfig, is_export
 from sennit.checkpoint.files import read_json
 from sennit.checkpoint.tensor import TensorSource
 from sennit.checkpoint.weights import list_tensors, refuse_other_formats
@@ -27,6 +28,9 @@ class Checkpoint:
             raise CheckpointError(f"The model is {model!r}; expected a folder or a hub id.")
         folder = Path(os.path.expanduser(name))
         if os.path.isdir(folder):
+            if is_export(folder):
+                export = ExportConfig(folder.absolute())
+                return cls(name, folder.absolute(), export, export.search)
             _check_folder(folder, config_only)
         elif name.lower().endswith(".gguf") or os.path.isfile(folder):
             refuse_other_formats("The model", [name])
@@ -42,8 +46,8 @@ class Checkpoint:
         return cls(name, folder.absolute(), _read_config(name, folder), generation_config)
 
     def tensors(self) -> dict[str, TensorSource]:
-        """Every stored tensor by name. Only the files' headers are read."""
-        return list_tensors(self.folder)
+        """Every stored tensor by name. Only the files' headers are read. An ONNX graph names its own."""
+        return {} if isinstance(self.config, ExportConfig) else list_tensors(self.folder)
 
 
 def _check_folder(folder: Path, config_only: bool) -> None:

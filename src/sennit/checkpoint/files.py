@@ -2,7 +2,7 @@
 
 import json
 import os
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from sennit.errors import CheckpointError
@@ -11,6 +11,15 @@ from sennit.errors import CheckpointError
 def one_line(error: BaseException) -> str:
     """Another library's message, fit to be quoted in ours."""
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+
+
+def is_inside(name: str) -> bool:
+    """Whether a path that a model's file names stays in its folder.
+
+    Judged by spelling and not by target, since every file in the hub's cache is a link out of its folder.
+    """
+    relative = PurePosixPath(name)
+    return not (relative.is_absolute() or ".." in relative.parts or "\\" in name or "\0" in name)
 
 
 def read_text(path: str | os.PathLike[str]) -> str:

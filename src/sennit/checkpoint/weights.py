@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from sennit.checkpoint.files import one_line, read_json
+from sennit.checkpoint.files import is_inside, one_line, read_json
 from sennit.checkpoint.tensor import BFLOAT16, TensorSource
 from sennit.errors import CheckpointError
 
@@ -52,12 +52,10 @@ def read_index(folder: Path) -> dict[str, str]:
     shards = read_json(path).get("weight_map")
     if not isinstance(shards, dict) or not shards or not all(isinstance(s, str) for s in shards.values()):
         raise CheckpointError(f"{path} has no weight_map from tensor names to files. Download it again.")
-    # Judged by spelling and not by target, since every file in the hub's cache is a link out of its folder.
     for shard in set(shards.values()):
-        relative = PurePosixPath(shard)
-        if relative.is_absolute() or ".." in relative.parts or "\\" in shard or "\0" in shard:
+        if not is_inside(shard):
             raise CheckpointError(f"{path} names {shard!r}; expected a path inside the model's folder.")
-        if relative.suffix != ".safetensors":
+        if PurePosixPath(shard).suffix != ".safetensors":
             raise CheckpointError(f"{path} names {shard!r}; expected a .safetensors file.")
     return shards
 
@@ -107,12 +105,12 @@ def _list_file(path: Path) -> dict[str, TensorSource]:
                 f"The tensor {name} in {path} is {entry['dtype']}; expected BF16, F16 or F32. "
                 "Use the unquantized model."
             )
-        fetch = partial(_read_elements, path.absolute(), 8 + header_bytes + entry["data_offsets"][0], dtype)
+        fetch = partial(read_elements, path.absolute(), 8 + header_bytes + entry["data_offsets"][0], dtype)
         tensors[name] = TensorSource(tuple(entry["shape"]), dtype, fetch)
     return tensors
 
 
-def _read_elements(path: Path, base: int, dtype: np.dtype[Any], first: int, count: int) -> NDArray[Any]:
+def read_elements(path: Path, base: int, dtype: np.dtype[Any], first: int, count: int) -> NDArray[Any]:
     """Read just these elements. safetensors would map the file, or read the whole tensor for a slice."""
     data = np.empty(count * dtype.itemsize, np.uint8)
     position, done = base + first * dtype.itemsize, 0

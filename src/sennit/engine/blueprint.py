@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from sennit import system
 from sennit._native import DType, Kernels
@@ -11,15 +12,39 @@ from sennit.cache.manager import sequence_bytes
 from sennit.cache.pool import Budget
 from sennit.cache.specs import CacheLayout
 from sennit.checkpoint import Config, TensorSource
+from sennit.checkpoint.export import ExportConfig
 from sennit.engine.options import EngineOptions
 from sennit.errors import InvalidArgumentError
 from sennit.models import open_model
 from sennit.plan.formats import FLOAT_TYPES, Precision
+from sennit.plan.recorder import Recorder
 from sennit.plan.scope import Scope
 from sennit.plan.weights import Weights
 
 # The prefix cache grows to fill its budget, so the default stays modest on a large machine.
 _USUAL_BUDGET_BYTES = 4 << 30
+
+
+class Model(Protocol):
+    """What the engine needs of a family's `Decoder`, or of an ONNX graph."""
+
+    config: Config
+    vocab_size: int
+    hidden_size: int
+    num_layers: int
+    max_positions: int
+
+    def canonical(self, stored: Mapping[str, TensorSource]) -> dict[str, TensorSource]: ...
+    def declare(self, root: Scope) -> None: ...
+    def forward(self, plan: Recorder) -> None: ...
+
+
+def _open(config: Config, max_model_len: int | None) -> Model:
+    if not isinstance(config, ExportConfig):
+        return open_model(config, max_model_len)
+    from sennit.onnx.model import ExportedDecoder
+
+    return ExportedDecoder(config, max_model_len)
 
 
 @dataclass(frozen=True)
@@ -46,7 +71,7 @@ class Blueprint:
         self, config: Config, stored: Mapping[str, TensorSource], options: EngineOptions, kernels: Kernels
     ) -> None:
         self.options = options
-        self.model = open_model(config, options.max_model_len)
+        self.model = _open(config, options.max_model_len)
         if (options.max_model_len or 0) > self.model.max_positions:
             raise InvalidArgumentError(
                 f"max_model_len is {options.max_model_len}; the model's context is {self.model.max_positions} tokens"

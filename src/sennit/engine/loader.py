@@ -8,11 +8,10 @@ from sennit import _native, system
 from sennit.cache.manager import CacheManager
 from sennit.checkpoint import Config, TensorSource
 from sennit.checkpoint.live import is_module, live_tensors
-from sennit.engine.blueprint import Blueprint, Limits
+from sennit.engine.blueprint import Blueprint, Limits, Model
 from sennit.engine.options import EngineOptions
 from sennit.engine.runner import Runner
 from sennit.errors import CheckpointError, InvalidArgumentError, SennitError
-from sennit.models.decoder import Decoder
 from sennit.plan.recorder import Recorder, Work
 from sennit.plan.weights import Weights, check_finite
 
@@ -21,7 +20,7 @@ from sennit.plan.weights import Weights, check_finite
 class LoadedModel:
     options: EngineOptions
     limits: Limits
-    decoder: Decoder
+    decoder: Model
     weights: Weights
     cache: CacheManager
     runner: Runner

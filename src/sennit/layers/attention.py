@@ -86,6 +86,7 @@ class KvCache:
         out: Array,
         scale: float,
         softcap: float = 0,
+        sinks: Array | None = None,
     ) -> Array:
         pages, track = plan.cache(self._layer), self._layer.track
         window = _native.Window(self._window.sliding, self._window.chunk)
@@ -99,6 +100,7 @@ class KvCache:
             scale,
             window,
             softcap,
+            sinks=sinks,
             partials=plan.workspace(PARTIAL_FLOATS),
         )
         plan.work.attention[self._window.size] += 2 * queries.shape[1] // self._dims[0] * sum(self._dims)
