@@ -78,6 +78,7 @@ void bind_batch(nb::module_& module) {
           "bias_row"_a = 0)
       .def("pick", &Batch::pick, "first"_a, "count"_a)
       .def("tap", &Batch::tap, "point"_a, "pages"_a)
+      .def_prop_ro("num_rows", &Batch::num_rows)
       .def_prop_ro("num_chunk_tables", &Batch::num_chunk_tables)
       .def(
           "chunk_table",

@@ -53,6 +53,7 @@ class Batch {
   // Points the tables at their final places. Valid until the batch changes.
   Step view(bool with_chunks);
 
+  int num_rows() const { return tokens_.size(); }
   const std::vector<Chunk>& chunks() const { return chunks_; }
   int64_t num_chunk_tables() const { return num_chunk_tables_; }
 

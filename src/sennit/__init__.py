@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from sennit.engine.connectors import HiddenStatesParams
     from sennit.engine.outputs import CompletionOutput, Delta, Logprob, RequestOutput
     from sennit.engine.params import SamplingParams
+    from sennit.engine.proposers import DraftContext, Proposer
     from sennit.engine.structured import StructuredOutputsParams
     from sennit.llm import LLM
 
@@ -18,10 +19,12 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "Delta",
+    "DraftContext",
     "GenerationError",
     "HiddenStatesParams",
     "InvalidArgumentError",
     "Logprob",
+    "Proposer",
     "RequestOutput",
     "SamplingParams",
     "SennitError",
@@ -34,6 +37,7 @@ _HOMES = {
     "HiddenStatesParams": "engine.connectors",
     "SamplingParams": "engine.params",
     "StructuredOutputsParams": "engine.structured",
+    **dict.fromkeys(("DraftContext", "Proposer"), "engine.proposers"),
     **dict.fromkeys(("CompletionOutput", "Delta", "Logprob", "RequestOutput"), "engine.outputs"),
 }
 

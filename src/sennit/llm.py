@@ -19,6 +19,7 @@ from sennit.engine.loader import load_model
 from sennit.engine.options import EngineOptions
 from sennit.engine.outputs import Delta, RequestOutput
 from sennit.engine.params import SamplingParams
+from sennit.engine.proposers import Proposer
 from sennit.engine.request import Prompt, Request
 from sennit.engine.taps import TapPlanner
 from sennit.engine.thread import EngineThread
@@ -55,6 +56,7 @@ class LLM:
         max_num_seqs: int = 64,
         max_num_batched_tokens: int = 512,
         enable_prefix_caching: bool = True,
+        speculation: bool | Proposer = True,
         **other_options: Any,
     ) -> None:
         options = EngineOptions.parse(
@@ -67,6 +69,7 @@ class LLM:
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             enable_prefix_caching=enable_prefix_caching,
+            speculation=speculation,
             **other_options,
         )
         checkpoint = Checkpoint.open(model)

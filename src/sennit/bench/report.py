@@ -65,7 +65,7 @@ def run_benchmark(
 
 
 def _options_for(workload: Workload, llm_options: Mapping[str, Any]) -> dict[str, Any]:
-    options = {**llm_options, "enable_prefix_caching": False}
+    options = {**llm_options, "enable_prefix_caching": False, "speculation": False}
     if workload.num_streams > 1:  # one step takes all prompts, so every later step decodes all streams
         options["max_num_seqs"] = workload.num_streams
         options["max_num_batched_tokens"] = workload.num_streams * workload.num_prompt_tokens

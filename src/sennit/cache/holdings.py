@@ -35,6 +35,14 @@ class Holding(ABC):
     def units(self) -> list[int]:
         """Every unit that this holding has a reference to."""
 
+    def reserve_draft(self, start: int, end: int, allocate: Allocate) -> bool:
+        """Lengthen the reserved step to `end`, with tokens that may be rejected."""
+        return self.reserve(start, end, end, allocate)
+
+    def acceptance_table(self, num_accepted: int) -> list[int]:
+        """For the plan that applies accepted tokens to state. Rows need none: they are in place already."""
+        return []
+
     def capture(self, position: int, allocate: Allocate) -> list[int] | None:
         """New references to the state at `position`, which is now or within the reserved step."""
         return []
@@ -106,6 +114,12 @@ class StateSlot(Holding):
             self._own, self._snapshot = self._snapshot, None  # evicted from the tree, so it is ours alone
         self.table = [self._current() if start else NO_UNIT, end - start, self._own]
         return True
+
+    def reserve_draft(self, start: int, end: int, allocate: Allocate) -> bool:
+        return True  # the step still stores the state that precedes the draft
+
+    def acceptance_table(self, num_accepted: int) -> list[int]:
+        return [self.table[-1], num_accepted, self.table[-1]]
 
     def advance(self, position: int) -> None:
         self._position = position

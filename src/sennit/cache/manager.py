@@ -108,6 +108,11 @@ class CacheManager:
                 return False
         return True
 
+    def reserve_draft(self, lease: Lease, end: int) -> bool:
+        return all(
+            holding.reserve_draft(lease.num_computed, end, self._allocate) for holding in lease.all_holdings()
+        )
+
     def plan_snapshots(self, lease: Lease, end: int) -> None:
         """Have the reserved step capture the snapshot points that it passes, as far as memory allows."""
         for position in sorted(point for point in lease.snapshot_points if point <= end):

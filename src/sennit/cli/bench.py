@@ -23,7 +23,7 @@ def bench(
 ) -> None:
     """Measure speed against this machine's limits.
 
-    Prefix caching is always off, and 16-streams sets its own step limits.
+    Prefix caching and speculation are always off, and 16-streams sets its own step limits.
     """
     selected = select_workloads(workloads)
     from sennit.bench.report import run_benchmark

@@ -27,6 +27,8 @@ class MemoryFlags:
     """The options of `LLM` that decide what fits in memory."""
 
     dtype: Annotated[str | None, _flag("auto (as stored), bfloat16, float16 or float32.")] = None
+    quantization: Annotated[str | None, _flag("int8 or int4: quantize the weights at load.")] = None
+    kv_cache_dtype: Annotated[str | None, _flag("auto, or int8 for a smaller cache.")] = None
     cache_memory: Annotated[str | None, _flag("The cache budget: bytes, or a size such as 2GiB.")] = None
     max_model_len: Annotated[int | None, _flag("The longest sequence, prompt included.")] = None
 
@@ -38,13 +40,15 @@ class MemoryFlags:
 class EngineFlags(MemoryFlags):
     """The options of `LLM`."""
 
-    quantization: Annotated[str | None, _flag("Quantize the weights at load.")] = None
     threads: Annotated[int | None, _flag("By default, one per usable physical core.")] = None
     max_num_seqs: Annotated[int | None, _flag("The most sequences in one step.")] = None
     max_num_batched_tokens: Annotated[int | None, _flag("The most tokens in one step.")] = None
     max_step_seconds: Annotated[float | None, _flag("Bounds a prefill step while others decode.")] = None
     enable_prefix_caching: Annotated[
         bool | None, _flag("Reuse computed prefixes.", "--enable-prefix-caching/--no-enable-prefix-caching")
+    ] = None
+    speculation: Annotated[
+        bool | None, _flag("Verify guessed tokens in each step.", "--speculation/--no-speculation")
     ] = None
     load_format: Annotated[str | None, _flag("auto, or dummy for random weights.")] = None
 

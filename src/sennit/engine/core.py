@@ -6,8 +6,11 @@ from typing import Any
 
 from sennit.engine.loader import LoadedModel
 from sennit.engine.pacer import Pacer
+from sennit.engine.proposers import PromptLookup
 from sennit.engine.request import Request, Sequence
-from sennit.engine.scheduler import Scheduler
+from sennit.engine.runner import Result
+from sennit.engine.scheduler import Chunk, Scheduler
+from sennit.engine.speculation import Speculator
 from sennit.engine.taps import Courier
 from sennit.errors import GenerationError
 
@@ -26,6 +29,8 @@ class Stats:
     num_cached_tokens: int  # those of them that came from the prefix cache
     num_computed_tokens: int  # that went through the model, for any reason
     num_generated_tokens: int
+    num_drafted_tokens: int  # that were verified
+    num_accepted_tokens: int
     num_preemptions: int
     num_chunk_tables: int  # one a step for a model with recurrent layers, and none for others
     step_seconds: float
@@ -47,6 +52,12 @@ class EngineCore:
         self._step_seconds = 0.0
         self._courier, self._array_courier = Courier(), Courier()  # arrays never wait for a slow connector
         self._pacer = Pacer(model.work, options.max_step_seconds) if options.max_step_seconds else None
+        self._speculator = None
+        if options.speculation is not False:
+            proposer = PromptLookup() if options.speculation is True else options.speculation
+            self._speculator = Speculator(
+                proposer, model.cache, model.work, model.decoder.vocab_size, model.limits.max_model_len
+            )
 
     @property
     def has_work(self) -> bool:
@@ -64,51 +75,38 @@ class EngineCore:
         if not request.num_unfinished:
             return
         for sequence in request.sequences:
-            if sequence.output.finish_reason is None:
-                sequence.output.finish_reason = "abort"
+            if sequence.output.finish_reason is None or sequence.lease is not None:
+                sequence.output.finish_reason = sequence.output.finish_reason or "abort"
                 self.scheduler.finish(sequence)
         request.fail(error)
 
     def step(self, max_tokens: int | None = None) -> None:
         started = time.perf_counter()
-        scheduler = self.scheduler
+        scheduler, runner = self.scheduler, self.model.runner
         max_tokens = max_tokens or self.model.options.max_num_batched_tokens
-        chunks = scheduler.schedule(
-            max_tokens if self._pacer is None else self._pacer.limit(scheduler, max_tokens)
-        )
-        if not chunks:
-            courier = self._courier if self._courier.is_behind else self._array_courier
-            return courier.wait(_BACKLOG_WAIT_SECONDS)
-        results = self.model.runner.run(chunks)
         if self._pacer is not None:
-            self._pacer.observe(chunks, self.model.runner.num_outputs, time.perf_counter() - started)
+            max_tokens = self._pacer.limit(scheduler, max_tokens)
+        chunks = scheduler.schedule(max_tokens, hold_taps=self._courier.is_behind)
+        if not chunks:
+            return self._courier.wait(_BACKLOG_WAIT_SECONDS)
+        if self._speculator is not None:
+            self._speculator.draft(chunks, max_tokens)
+        results = runner.run(chunks)
+        if self._pacer is not None:
+            self._pacer.observe(chunks, runner.num_outputs, time.perf_counter() - started)
+        errors = [self._append(chunk, result) for chunk, result in zip(chunks, results, strict=True)]
+        runner.apply_accepted(chunks)
         for chunk in chunks:
             if chunk.sequence.stream is not None:
                 chunk.sequence.stream.send_rows(chunk.lease, chunk.end)
             scheduler.commit(chunk)
-            self._num_computed_tokens += chunk.end - chunk.start
-        for chunk, result in zip(chunks, results, strict=True):
+        for chunk, error in zip(chunks, errors, strict=True):
             sequence = chunk.sequence
             if sequence.lease is None:  # another sample of its request has just failed
                 continue
-            if sequence.stream is not None and sequence.stream.error is not None:
-                self.abort(sequence.request, sequence.stream.error)
-                continue
-            if result is None:
-                problem = "its logits are NaN or infinite, or no token is allowed"
-                self.abort(
-                    sequence.request, GenerationError(f"the request failed by token {chunk.end}: {problem}")
-                )
-                continue
-            token, logprobs = result
-            if token is not None:
-                metrics = sequence.request.output.metrics
-                metrics.first_token_time = metrics.first_token_time or time.perf_counter()
-                self._num_generated_tokens += 1
-                sequence.append(token, logprobs)
-            elif chunk.end == sequence.request.max_length:
-                sequence.emit("", [], None, "length")
-            if sequence.output.finish_reason is not None:
+            if error is not None:
+                self.abort(sequence.request, error)
+            elif sequence.output.finish_reason is not None:
                 self._finish(sequence)
         self._num_steps += 1
         self._step_seconds += time.perf_counter() - started
@@ -135,6 +133,8 @@ class EngineCore:
             num_cached_tokens=scheduler.num_cached_tokens,
             num_computed_tokens=self._num_computed_tokens,
             num_generated_tokens=self._num_generated_tokens,
+            num_drafted_tokens=self._speculator.num_drafted if self._speculator else 0,
+            num_accepted_tokens=self._speculator.num_accepted if self._speculator else 0,
             num_preemptions=scheduler.num_preemptions,
             num_chunk_tables=self.model.runner.num_chunk_tables,
             step_seconds=self._step_seconds,
@@ -144,6 +144,29 @@ class EngineCore:
             cache_budget_bytes=cache.budget.limit_bytes,
             cache_group_bytes=group_bytes,
         )
+
+    def _append(self, chunk: Chunk, result: Result) -> BaseException | None:
+        """Give a sequence its new tokens, and move the chunk's end past the drafted ones among them."""
+        sequence = chunk.sequence
+        self._num_computed_tokens += chunk.end - chunk.start + len(chunk.draft)
+        if sequence.stream is not None and sequence.stream.error is not None:
+            return sequence.stream.error
+        if not result and chunk.end == sequence.request.max_length:
+            sequence.emit("", [], None, "length")
+        for index, (token, logprobs) in enumerate(result):
+            chunk.num_accepted, chunk.end = index, chunk.end + (index > 0)
+            if token is None:
+                problem = "its logits are NaN or infinite, or no token is allowed"
+                return GenerationError(f"the request failed by token {chunk.end}: {problem}")
+            metrics = sequence.request.output.metrics
+            metrics.first_token_time = metrics.first_token_time or time.perf_counter()
+            self._num_generated_tokens += 1
+            sequence.append(token, logprobs)
+            if sequence.output.finish_reason is not None:
+                break
+        if self._speculator is not None:
+            self._speculator.observe(chunk)
+        return None
 
     def _finish(self, sequence: Sequence) -> None:
         request = sequence.request

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from sennit import _native
 from sennit import validation as check
+from sennit.engine.proposers import Proposer
 from sennit.errors import InvalidArgumentError
 
 MAX_STEP_TOKENS = 1 << 16
@@ -27,6 +28,7 @@ _ADVICE = {
     "enforce_eager": "there is no compile step; leave it out",
     "trust_remote_code": "a model's code is never run; leave it out",
     "enable_chunked_prefill": "prefill is always chunked; use max_num_batched_tokens",
+    "speculative_config": "prompt lookup is on by default; use speculation",
     "seed": "use SamplingParams(seed=...)",
     "logprobs_mode": "use SamplingParams(logprobs_mode=...)",
 }
@@ -53,6 +55,7 @@ class EngineOptions:
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 512
     enable_prefix_caching: bool = True
+    speculation: bool | Proposer = True
     load_format: str = "auto"
     max_step_seconds: float | None = None
 
@@ -83,6 +86,8 @@ class EngineOptions:
             "max_num_batched_tokens", self.max_num_batched_tokens, 1, MAX_STEP_TOKENS
         )
         check.flag("enable_prefix_caching", self.enable_prefix_caching)
+        if not isinstance(self.speculation, bool | Proposer):
+            raise check.refuse("speculation", self.speculation, "True, False or an object with propose(context)")
         if self.max_step_seconds is not None:
             self.max_step_seconds = check.number(
                 "max_step_seconds", self.max_step_seconds, 0, 3600, above=True

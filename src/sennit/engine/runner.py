@@ -12,8 +12,8 @@ from sennit.engine.scheduler import Chunk
 from sennit.plan.formats import Array
 from sennit.plan.recorder import Recorder
 
-# A chunk's sampled token, if it has one, with that token's logprobs if they were asked for.
-Result = tuple[int | None, LogprobRow | None]
+# A chunk's new tokens, each with its logprobs if they were asked for. None, at the end, marks bad logits.
+Result = list[tuple[int | None, LogprobRow | None]]
 
 
 class Runner:
@@ -26,10 +26,11 @@ class Runner:
         self._pool_views = [pool.view() for pool in cache.pools]
         self._tap_pages, self._tap_ends = cache.tap_pool.view(), recorder.tap_ends
         self._vocab_size = vocab_size
-        self._batch = _native.Batch()
+        self._batch, self._acceptance_batch = _native.Batch(), _native.Batch()
+        self._acceptance = recorder.acceptance
 
-    def run(self, chunks: list[Chunk]) -> list[Result | None]:
-        """Compute the chunks, and extend their requests' prompt logprobs. None marks logits gone wrong."""
+    def run(self, chunks: list[Chunk]) -> list[Result]:
+        """Compute the chunks, and extend their requests' prompt logprobs."""
         batch = self._batch
         batch.clear()
         wanted = [self._add(chunk) for chunk in chunks]
@@ -38,17 +39,33 @@ class Runner:
         self.native_seconds += self.plan.run(self.pool, batch, stop)
         outputs = batch.output_tokens()
         tokens, self.num_outputs = iter(outputs), len(outputs)
-        results: list[Result | None] = []
-        for chunk, (scored, samples, logprobs) in zip(chunks, wanted, strict=True):
-            failed = False
+        results: list[Result] = []
+        for chunk, (scored, sampled) in zip(chunks, wanted, strict=True):
+            failed = None in [next(tokens) for _ in scored]
             if scored:
-                failed = None in [next(tokens) for _ in scored]
                 prompt_logprobs = chunk.sequence.request.output.prompt_logprobs
                 assert prompt_logprobs is not None
                 prompt_logprobs.extend(scored)
-            token = next(tokens) if samples else None
-            results.append(None if failed or (samples and token is None) else (token, logprobs))
+            result = [(next(tokens), logprobs) for logprobs in sampled]
+            agreed = 0
+            while agreed < len(chunk.draft) and result[agreed][0] == chunk.draft[agreed]:
+                agreed += 1
+            results.append([(None, None)] if failed else result[: agreed + 1])
         return results
+
+    def apply_accepted(self, chunks: list[Chunk]) -> None:
+        """Bring recurrent state up to the ends of the chunks that were just run."""
+        if self._acceptance is None or not any(chunk.num_accepted for chunk in chunks):
+            return
+        batch, row = self._acceptance_batch, 0
+        batch.clear()
+        for chunk in chunks:
+            if count := chunk.num_accepted:
+                tables = [holding.acceptance_table(count) for holding in chunk.lease.holdings]
+                batch.add_sequence(chunk.draft[:count], chunk.end - count, tables)
+                batch.pick(row, count)
+            row += len(chunk.draft)
+        self.native_seconds += self._acceptance.plan.run(self.pool, batch)
 
     @property
     def num_chunk_tables(self) -> int:
@@ -65,8 +82,8 @@ class Runner:
         finally:
             self.plan.set_profiling(False)
 
-    def _add(self, chunk: Chunk) -> tuple[list[LogprobRow], bool, LogprobRow | None]:
-        """Returns the rows that scoring will fill, whether a token is sampled, and the row for its logprobs."""
+    def _add(self, chunk: Chunk) -> tuple[list[LogprobRow], list[LogprobRow | None]]:
+        """Returns the rows that scoring will fill, and for each token to be sampled the row for its logprobs."""
         batch, sequence, start, end = self._batch, chunk.sequence, chunk.start, chunk.end
         request = sequence.request
         tables = []
@@ -74,7 +91,13 @@ class Runner:
             tables.append(holding.table)
             if holding.copy is not None:
                 batch.copy(self._pool_views[track], *holding.copy)
-        batch.add_sequence(sequence.tokens[start:end], start, tables)
+        allowed = None
+        if sequence.constraint is not None and end == len(sequence.tokens):
+            allowed = sequence.constraint.allowed(chunk.draft)
+            del chunk.draft[len(allowed) - 1 :]
+        batch.add_sequence(sequence.tokens[start:end] + chunk.draft, start, tables)
+        if chunk.draft:
+            batch.pick(batch.num_rows - len(chunk.draft), len(chunk.draft))
         for point, tap in chunk.lease.taps.items():
             batch.tap(point, tap.table[start // _native.PAGE_TOKENS :])
             if tap.copy is not None:
@@ -91,14 +114,14 @@ class Runner:
             batch.score(first - start, targets, values, ids)
             scored = [LogprobRow(*row, request.tokenizer) for row in zip(values, ids, strict=True)]
         if sequence.sampler is None or end < len(sequence.tokens):
-            return scored, False, None
-        allowed = None if sequence.constraint is None else sequence.constraint.allowed()
+            return scored, []
+        count = 1 + len(chunk.draft)
         if request.params.logprobs is None:
-            batch.sample(sequence.sampler, allowed=allowed)
-            return scored, True, None
-        values, ids = self._logprob_arrays(1, request.params.logprobs)
-        batch.sample(sequence.sampler, 1, values, ids, allowed)
-        return scored, True, LogprobRow(values[0], ids[0], request.tokenizer)
+            batch.sample(sequence.sampler, count, allowed=allowed)
+            return scored, [None] * count
+        values, ids = self._logprob_arrays(count, request.params.logprobs)
+        batch.sample(sequence.sampler, count, values, ids, allowed)
+        return scored, [LogprobRow(*row, request.tokenizer) for row in zip(values, ids, strict=True)]
 
     def _logprob_arrays(self, rows: int, num_top: int) -> tuple[Array, Array]:
         num_top = min(num_top, self._vocab_size)

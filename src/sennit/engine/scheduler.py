@@ -1,7 +1,7 @@
 """Decides which tokens each step computes: continuous batching, chunked prefill, admission, preemption."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 from sennit.cache.manager import MIN_SHARED_TOKENS, CacheManager, Lease
@@ -19,7 +19,9 @@ class Chunk:
     sequence: Sequence
     lease: Lease
     start: int
-    end: int
+    end: int  # after the step, it moves past the drafted tokens that were accepted
+    draft: list[int] = field(default_factory=list)  # guesses at the tokens from `end` on
+    num_accepted: int = 0
 
 
 def _reusable(sequence: Sequence) -> int:

@@ -115,13 +115,25 @@ class Constraint:
         """Nothing more can follow. After an error no token is allowed, which fails the request."""
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
-    def allowed(self) -> NDArray[np.int32]:
-        """A bit for each token that may come next."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
-        return np.zeros_like(bits) if self._matcher.is_error() else bits
+    def allowed(self, draft: Sequence[int] = ()) -> NDArray[np.int32]:
+        """A row of bits for the tokens that may come next, then one after each drafted token that fits."""
+        rows = [self._mask()]
+        ahead = self.copy() if draft else self
+        for token in draft:
+            if not rows[-1][token // 32] >> token % 32 & 1:
+                break
+            ahead.accept(token)
+            if ahead._matcher.is_stopped():
+                break
+            rows.append(ahead._mask())
+        return np.stack(rows)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
+
+    def _mask(self) -> NDArray[np.int32]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        return np.zeros_like(bits) if self._matcher.is_error() else bits
 
 
 class Grammars:

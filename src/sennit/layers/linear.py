@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sennit._native import Activation, DType, Matrix
 from sennit.plan.formats import Array
@@ -26,6 +26,7 @@ class Linear:
     bias: Array | None = None
     activation: Activation = Activation.none
     widths: tuple[int, ...] = ()  # of the fused parts
+    rest: Linear | None = None  # the last outputs, where they have another dtype
 
     @classmethod
     def fused(
@@ -37,9 +38,22 @@ class Linear:
         bias: bool | tuple[str, ...] = False,
         activation: Activation = Activation.none,
         dtype: DType | None = None,
+        num_precise: int = 0,
     ) -> Linear:
-        """The named projections of one input, side by side. `bias` may name the parts that have one."""
+        """The named projections of one input, side by side.
+
+        `bias` may name the parts that have one. The last `num_precise` parts are never quantised.
+        """
         weights, outputs = scope.weights, sum(parts.values())
+        if num_precise and weights.precision.quantization:
+            items = list(parts.items())
+            large, small = dict(items[:-num_precise]), dict(items[-num_precise:])
+            dtype = weights.float_dtype(scope.name(f"{name}.weight") for name in small)
+            rest = cls.fused(scope, inputs, small, bias=bias, activation=activation, dtype=dtype)
+            if not large:
+                return rest
+            first_parts = cls.fused(scope, inputs, large, bias=bias, activation=activation)
+            return replace(first_parts, widths=tuple(parts.values()), rest=rest)
         dtype = dtype or weights.matrix_dtype(scope.name(f"{name}.weight") for name in parts)
         matrix = weights.new_matrix(dtype, outputs, inputs)
         biases = weights.new_floats(outputs) if bias else None
@@ -71,7 +85,7 @@ class Linear:
         return plan.buffer(self.matrix.inputs, plan.input_dtype(self.matrix))
 
     def __call__(self, plan: Recorder, x: Array, out: Array | None = None, scale: float = 1.0) -> Array:
-        out = plan.buffer(self.matrix.outputs) if out is None else out
+        out = plan.buffer(sum(self.widths) or self.matrix.outputs) if out is None else out
         self._record(plan, x, out, scale, accumulate=False)
         return out
 
@@ -84,6 +98,9 @@ class Linear:
 
     def _record(self, plan: Recorder, x: Array, out: Array, scale: float, *, accumulate: bool) -> None:
         matrix = self.matrix
+        if self.rest is not None:
+            self.rest._record(plan, x, out[:, matrix.outputs :], scale, accumulate=accumulate)
+            out = out[:, : matrix.outputs]
         x = plan.cast(x, plan.input_dtype(matrix))
         label = f"linear {matrix.inputs} x {matrix.outputs * (1 + matrix.gated)}"
         plan.op(label).linear(x, matrix, out, self.bias, self.activation, scale, accumulate)

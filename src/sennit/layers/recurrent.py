@@ -83,9 +83,12 @@ class _Recurrent:
         )
         return out, states[:, : self._scan_floats]
 
-    def _delta_rule(
-        self, plan: Recorder, qkv: Array, gates: Array, betas: Array, a_log: Array, dt_bias: Array
-    ) -> Array:
+
+class _DeltaRule(_Recurrent):
+    _a_log: Array
+    _dt_bias: Array
+
+    def _delta_rule(self, plan: Recorder, qkv: Array, gates: Array, betas: Array) -> Array:
         shape = self._shape
         mixed, states = self._convolve(plan, qkv)
         queries, keys, values = np.split(mixed, [shape.key_width, 2 * shape.key_width], axis=1)
@@ -103,22 +106,22 @@ class _Recurrent:
             shape.heads,
             scale=shape.key_dim**-0.5,
             normalize=True,
-            a_log=a_log,
-            dt_bias=dt_bias,
+            a_log=self._a_log,
+            dt_bias=self._dt_bias,
             beta_range=1,
         )
         plan.work.flops += 7 * self._scan_floats
         return out
 
 
-class GatedDeltaNet(_Recurrent):
+class GatedDeltaNet(_DeltaRule):
     """The delta rule with one decay per head."""
 
     def __init__(self, scope: Scope, shape: StateShape) -> None:
         super().__init__(scope, shape)
         widths = {"qkv": shape.channels, "z": shape.value_width, "b": shape.heads, "a": shape.heads}
         self.entry = Linear.fused(
-            scope, shape.hidden, {f"in_proj_{part}": width for part, width in widths.items()}
+            scope, shape.hidden, {f"in_proj_{part}": width for part, width in widths.items()}, num_precise=2
         )
         self._a_log, self._dt_bias = scope.floats("A_log", shape.heads), scope.floats("dt_bias", shape.heads)
         self._norm = Norm.rms(scope / "norm", shape.value_dim, shape.epsilon)
@@ -126,12 +129,12 @@ class GatedDeltaNet(_Recurrent):
 
     def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:
         qkv, output_gate, betas, gates = self.entry.split(self.entry(plan, x))
-        mixed = self._delta_rule(plan, qkv, gates, betas, self._a_log, self._dt_bias)
+        mixed = plan.recur(self._delta_rule, qkv, gates, betas)
         normed = self._norm.gated(plan, mixed, self._output.input_buffer(plan), output_gate, Activation.silu)
         self._output.add_to(plan, normed, residual)
 
 
-class KimiDeltaAttention(_Recurrent):
+class KimiDeltaAttention(_DeltaRule):
     """The delta rule with a decay per key channel. Both of its gates are low-rank projections."""
 
     CONVOLUTIONS = ("q_conv1d", "k_conv1d", "v_conv1d")
@@ -140,9 +143,9 @@ class KimiDeltaAttention(_Recurrent):
         super().__init__(scope, shape, self.CONVOLUTIONS)
         width, rank = shape.value_width, shape.key_dim
         parts = {"q_proj": width, "k_proj": width, "v_proj": width, "f_a_proj": rank, "g_a_proj": rank}
-        self.entry = Linear.fused(scope, shape.hidden, {**parts, "b_proj": shape.heads})
-        self._forget_gate = Linear.fused(scope, rank, {"f_b_proj": width})
-        self._output_gate = Linear.fused(scope, rank, {"g_b_proj": width})
+        self.entry = Linear.fused(scope, shape.hidden, {**parts, "b_proj": shape.heads}, num_precise=3)
+        self._forget_gate = Linear.fused(scope, rank, {"f_b_proj": width}, num_precise=1)
+        self._output_gate = Linear.fused(scope, rank, {"g_b_proj": width}, num_precise=1)
         self._a_log, self._dt_bias = (
             scope.floats("A_log", 1, 1, shape.heads, 1),
             scope.floats("dt_bias", width),
@@ -154,7 +157,7 @@ class KimiDeltaAttention(_Recurrent):
         projected = self.entry(plan, x)
         *_, forget, keep, betas = self.entry.split(projected)
         qkv, gates = projected[:, : self._shape.channels], self._forget_gate(plan, forget)
-        mixed = self._delta_rule(plan, qkv, gates, betas, self._a_log, self._dt_bias)
+        mixed = plan.recur(self._delta_rule, qkv, gates, betas)
         out = self._output.input_buffer(plan)
         self._output.add_to(
             plan,
@@ -178,7 +181,7 @@ class Mamba2(_Recurrent):
         super().__init__(scope, shape, conv_bias=conv_bias)
         width = shape.value_width
         self.entry = Linear.fused(
-            scope, shape.hidden, {"in_proj": width + shape.channels + shape.heads}, bias=bias
+            scope, shape.hidden, {"in_proj": width + shape.channels, "in_proj.dt": shape.heads}, bias=bias, num_precise=1
         )
         self._per_head = [scope.floats(name, shape.heads) for name in ("A_log", "dt_bias", "D")]
         self._step_limits = step_limits
@@ -186,8 +189,16 @@ class Mamba2(_Recurrent):
         self._output = Linear.fused(scope, width, {"out_proj": shape.hidden}, bias=bias)
 
     def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:
+        projected, dt = self.entry.split(self.entry(plan, x))
+        gate, xbc = np.split(projected, [self._shape.value_width], axis=1)
+        scanned = plan.recur(self._scan, xbc, dt)
+        out = self._output.input_buffer(plan)
+        self._output.add_to(
+            plan, self._norm.gated(plan, scanned, out, gate, Activation.silu, gate_first=True), residual
+        )
+
+    def _scan(self, plan: Recorder, xbc: Array, dt: Array) -> Array:
         shape, width = self._shape, self._shape.value_width
-        gate, xbc, dt = np.split(self.entry(plan, x), [width, width + shape.channels], axis=1)
         mixed, states = self._convolve(plan, xbc)
         values, b, c = np.split(mixed, [width, width + shape.key_width], axis=1)
         a_log, dt_bias, skip = self._per_head
@@ -207,7 +218,4 @@ class Mamba2(_Recurrent):
             *self._step_limits,
         )
         plan.work.flops += 5 * self._scan_floats
-        out = self._output.input_buffer(plan)
-        self._output.add_to(
-            plan, self._norm.gated(plan, scanned, out, gate, Activation.silu, gate_first=True), residual
-        )
+        return scanned

@@ -12,7 +12,7 @@ from sennit.layers.experts import Experts, Routing
 from sennit.layers.mlp import Mlp
 from sennit.layers.recurrent import Mamba2, StateShape
 from sennit.models.llama import Llama
-from sennit.models.names import Named, split_gated
+from sennit.models.names import Named, split_gated, split_rows
 from sennit.plan.scope import Scope
 
 
@@ -117,5 +117,8 @@ class GraniteHybrid(Granite):
     def rename(self, name: str, source: TensorSource) -> Named:
         if name.endswith(".shared_mlp.input_linear.weight"):
             yield from split_gated(name.removesuffix("input_linear.weight"), name, source)
+        elif ".mamba.in_proj." in name and source.shape:
+            heads, dt_name = self.config.integer("mamba_n_heads"), name.replace("in_proj", "in_proj.dt")
+            yield from split_rows(name, source, {name: max(source.shape[0] - heads, 0), dt_name: heads}).items()
         else:
             yield from super().rename(name, source)

@@ -16,6 +16,8 @@ from sennit.plan.formats import CARRIERS, Array
 _LINE_BYTES = 64
 # Logits exist for this many rows at a time, however many a step asks for.
 HEAD_ROWS = 48
+# Drafted tokens in one step, of all its sequences.
+MAX_DRAFT_ROWS = 32
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Work:
     """What one token costs, for comparing a speed with the machine's limits."""
 
     weight_bytes: float = 0
+    routed_bytes: float = 0  # those of the weights that are experts
     flops: float = 0
     head_flops: float = 0
     attention: Counter[int | None] = field(default_factory=Counter)  # FLOPs per key, by window
@@ -47,6 +50,7 @@ class Recorder:
         self.labels: list[str] = []
         self.work = Work()
         self.tap_ends: list[int] = []  # by point: the ops that it takes to get there
+        self.acceptance: Recorder | None = None  # applies accepted drafts to recurrent state
         self._pools, self._tap_pages = pools, tap_pages
         self._in_head = False
         self._arena = Arena()
@@ -104,11 +108,31 @@ class Recorder:
 
     def count_matmul(self, matrix: Matrix, active_groups: int) -> None:
         flops = 2 * matrix.inputs * matrix.outputs * (1 + matrix.gated) * active_groups
-        self.work.weight_bytes += matrix.nbytes * active_groups / matrix.groups
+        num_bytes = matrix.nbytes * active_groups / matrix.groups
+        self.work.weight_bytes += num_bytes
+        self.work.routed_bytes += num_bytes if active_groups < matrix.groups else 0
         if self._in_head:
             self.work.head_flops += flops
         else:
             self.work.flops += flops
+
+    def recur(self, record: Callable[..., Array], *inputs: Array) -> Array:
+        """Record ops that change recurrent state, as `record(recorder, *inputs)`.
+
+        A step keeps the inputs of its drafted rows in a journal, and leaves them out of the state. The
+        acceptance plan then runs the same ops on the accepted ones.
+        """
+        if self.acceptance is None:
+            self.acceptance = Recorder(self.kernels, MAX_DRAFT_ROWS, self._pools, self._tap_pages)
+        later = self.acceptance
+        with later.temporaries():
+            accepted = [later.buffer(x.shape[1]) for x in inputs]
+            for x, rows in zip(inputs, accepted, strict=True):
+                journal = later._allocate(MAX_DRAFT_ROWS, x.shape[1], DType.float32)
+                self.op("journal").gather_picked(x, journal)
+                later.op("journal").gather_picked(journal, rows)
+            record(later, *accepted)
+        return record(self, *inputs)
 
     def tap(self, hidden: Array, prepare: Callable[[Array], Array] = lambda hidden: hidden) -> None:
         """The next tap point. A step without a tap there skips it, and what `prepare` records."""

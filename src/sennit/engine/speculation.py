@@ -1,0 +1,96 @@
+"""Decides how many tokens to draft for each sequence, and keeps a faulty proposer from doing harm."""
+
+import logging
+import math
+import operator
+from dataclasses import dataclass
+from itertools import islice
+from weakref import WeakKeyDictionary, WeakSet
+
+from sennit.cache.manager import CacheManager
+from sennit.engine.proposers import DraftContext, Proposer
+from sennit.engine.request import Request, Sequence
+from sennit.engine.scheduler import Chunk
+from sennit.plan.recorder import MAX_DRAFT_ROWS, Work
+
+# With the token before them, 12 rows: whole tiles on every instruction set.
+MAX_DRAFT_TOKENS = 11
+# The chance of being accepted at which a drafted token pays for its row. It grows with the batch, as the
+# step turns from reading weights to multiplying, and passes 1 at 13 sequences.
+_BASE_CHANCE, _CHANCE_PER_SEQUENCE = 0.12, 0.07
+# The weight that a sequence's record keeps after each draft.
+_MEMORY = 0.8
+
+_log = logging.getLogger("sennit")
+
+
+@dataclass(slots=True)
+class _Record:
+    context: DraftContext
+    guess: int | None = None  # the draft's first token, which is judged even when it isn't verified
+    hits: float = 0.0
+    misses: float = 0.0
+
+    def draft_length(self, least_chance: float) -> int:
+        chance = (self.hits + 0.5) / (self.hits + self.misses + 1)
+        return int(math.log(least_chance) / math.log(chance))
+
+
+class Speculator:
+    def __init__(self, proposer: Proposer, cache: CacheManager, work: Work, vocab_size: int, context: int) -> None:
+        self.num_drafted = self.num_accepted = 0
+        self._proposer, self._cache = proposer, cache
+        self._vocab_size, self._max_model_len = vocab_size, context
+        # Another row reads other experts, so that share of the weights isn't free for it.
+        self._routed_share = work.routed_bytes / work.weight_bytes
+        self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
+        self._barred: WeakSet[Request] = WeakSet()
+
+    def draft(self, chunks: list[Chunk], max_tokens: int) -> None:
+        """Give decoding chunks their drafts, from the rows and the memory that the step has to spare."""
+        num_rows = sum(chunk.end - chunk.start for chunk in chunks)
+        chance = _BASE_CHANCE + _CHANCE_PER_SEQUENCE * num_rows
+        chance += self._routed_share * (1 - chance)
+        if chance >= 1:
+            return
+        spare = min(max_tokens - num_rows, MAX_DRAFT_ROWS)
+        for chunk in chunks:
+            sequence, request = chunk.sequence, chunk.sequence.request
+            room = min(spare, MAX_DRAFT_TOKENS, request.max_length - chunk.end - 1, request.max_chunk_tokens - 1)
+            if room <= 0 or not sequence.is_decoding or request in self._barred:
+                continue
+            if (record := self._records.get(sequence)) is None:
+                record = self._records[sequence] = _Record(DraftContext(list(sequence.tokens)))
+            length = min(room, record.draft_length(chance))
+            draft = self._propose(sequence, record.context, max(length, 1))
+            record.guess = draft[0] if draft else None
+            if length and draft and self._cache.reserve_draft(chunk.lease, chunk.end + len(draft)):
+                chunk.draft = draft
+                spare -= len(draft)
+
+    def observe(self, chunk: Chunk) -> None:
+        """Learn from a chunk whose tokens have been appended, and whose end has moved past those accepted."""
+        record = self._records.get(chunk.sequence)
+        if record is None or record.guess is None or len(chunk.sequence.tokens) <= chunk.end:
+            return
+        hits = chunk.num_accepted if chunk.draft else int(chunk.sequence.tokens[-1] == record.guess)
+        record.hits = _MEMORY * record.hits + hits
+        record.misses = _MEMORY * record.misses + (hits < max(len(chunk.draft), 1))
+        record.guess = None
+        self.num_drafted += len(chunk.draft)
+        self.num_accepted += chunk.num_accepted
+
+    def _propose(self, sequence: Sequence, context: DraftContext, limit: int) -> list[int]:
+        room = self._max_model_len - len(sequence.tokens)
+        try:
+            # The proposer gets a copy of the tokens, so that it can't change the request.
+            context.token_ids += sequence.tokens[len(context.token_ids) :]
+            context.limit = limit
+            draft = [operator.index(token) for token in islice(self._proposer.propose(context), room + 1)]
+            if len(draft) > room or not all(0 <= token < self._vocab_size for token in draft):
+                raise ValueError(f"its draft {draft!r:.60} leaves the vocabulary or the context")
+        except Exception as error:
+            _log.warning("the proposer failed, so this request goes on without drafts: %r", error)
+            self._barred.add(sequence.request)
+            return []
+        return draft[:limit]
