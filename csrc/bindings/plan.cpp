@@ -110,8 +110,9 @@ void bind_plan(nb::module_& module) {
   const auto no_activation = Activation::kNone;
   def_op<Pack, A, HeldMatrix, int, int, bool>(plan, "pack", "source"_a, "matrix"_a, "group"_a = 0,
                                               "first"_a = 0, "up"_a = false);
-  def_op<Quantize, A, DType, A, A, A>(plan, "quantize", "source"_a, "dtype"_a, "codes"_a, "scales"_a,
-                                      "zeros"_a);
+  def_op<Quantize, A, DType, A, A, A, Maybe, bool>(plan, "quantize", "source"_a, "dtype"_a, "codes"_a,
+                                                   "scales"_a, "zeros"_a, "importance"_a = none,
+                                                   "search"_a = true);
   def_op<PackBlocks, A, A, A, HeldMatrix, int, int, bool>(plan, "pack_blocks", "codes"_a, "scales"_a,
                                                           "zeros"_a, "matrix"_a, "group"_a = 0, "first"_a = 0,
                                                           "up"_a = false);
@@ -127,6 +128,7 @@ void bind_plan(nb::module_& module) {
   def_op<Map, A, A, Activation, float, float, Maybe, bool>(
       plan, "map", "x"_a, "out"_a, "activation"_a = no_activation, "input_scale"_a = 1.0, "scale"_a = 1.0,
       "factor"_a = none, "accumulate"_a = false);
+  def_op<AddSquares, A, A>(plan, "add_squares", "x"_a, "out"_a);
   def_op<RotaryTable, A, A, float>(plan, "rotary_table", "frequencies"_a, "out"_a, "scale"_a = 1.0);
   def_op<TemperatureTable, A, float, float>(plan, "temperature_table", "out"_a, "period"_a, "scale"_a);
   def_op<Rotate, A, A, int, bool>(plan, "rotate", "x"_a, "table"_a, "head_dim"_a, "interleaved"_a = false);

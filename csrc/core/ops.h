@@ -24,6 +24,8 @@ struct Quantize {
   Tensor codes;
   Tensor scales;
   Tensor zeros;
+  Tensor importance;  // optional: how much each input's squared error counts
+  bool search;        // else the grid just spans the weights
 };
 
 // Pack, for rows in the form that Quantize writes.
@@ -85,6 +87,12 @@ struct Map {
   float scale;
   Tensor factor;
   bool accumulate;
+};
+
+// Adds the square of every row of x to the one row of `out`, in order.
+struct AddSquares {
+  Tensor x;
+  Tensor out;
 };
 
 // out[row] = scale * [cos | sin](position * frequencies)
@@ -247,7 +255,7 @@ struct Probe {
 #define SENNIT_FOR_EACH_OP(X) \
   X(Pack) X(Quantize) X(PackBlocks) X(Embed) X(Linear) X(Norm) X(Map) X(RotaryTable) X(TemperatureTable) \
   X(Rotate) X(WriteCache) X(Attention) X(Convolve) X(DeltaRule) X(MambaScan) X(Route) X(Combine) \
-  X(StoreRows) X(GatherPicked) X(GatherOutputs) X(Sample) X(Probe)
+  X(AddSquares) X(StoreRows) X(GatherPicked) X(GatherOutputs) X(Sample) X(Probe)
 // clang-format on
 
 // Whether the CPU sums products of bytes in vectors of this size: VNNI, or Arm's dot product. Integer sums

@@ -18,27 +18,29 @@ struct Grid {
 
 class Search {
  public:
-  Search(const Block& weights, DType dtype) : weights_(weights), is_int4_(dtype == DType::kInt4) {
-    Vec low{}, high{};
-    for (const Vec weight : weights) low = min(low, weight), high = max(high, weight), sum_ += weight;
-    best_.zero = splat(is_int4_ ? 0 : 128);
-    if (is_int4_) {
-      // Grids that span the weights, or clip a little off either end or both.
-      for (int i = -2; i <= 7; ++i) {
-        const Vec step = (high - low) / (15 + 0.3f * i);
-        for (int anchor = 0; anchor <= 2; ++anchor) refine({step, -low * inverse(step) - 0.15f * i * anchor});
-      }
-    } else {
-      // The largest weight goes to the longer side, where the codes reach -128.
-      const Vec extreme = -low > high ? low : high;
-      for (int i = 0; i < 24; ++i) consider(storable({extreme / (0.47f * i - 128.4f), best_.zero}));
+  Search(const Block& weights, DType dtype, const float* importance)
+      : weights_(weights), importance_(importance), is_int4_(dtype == DType::kInt4) {
+    for (int i = 0; i < kBlockInputs; ++i) {
+      low_ = min(low_, weights[i]), high_ = max(high_, weights[i]);
+      total_ += importance[i], sum_ += weights[i] * importance[i];
     }
-    for (int round = 0; round < 2; ++round) refine(best_);
-    // NaN and infinity must show in the results, as they do in a float matrix.
-    best_.step += sum_ * 0;
+    best_.zero = splat(is_int4_ ? 0 : 128);
+    consider(is_int4_ ? spanning(0, 0) : symmetric(128));
   }
 
-  Vec scale() const { return best_.step / units(); }
+  void improve() {
+    if (is_int4_) {
+      for (int i = -2; i <= 6; ++i) {
+        for (int share = 0; share <= 2; ++share) refine(spanning(0.35f * i, 0.5f * share));
+      }
+    } else {
+      for (int i = 0; i < 24; ++i) consider(symmetric(128.4f - 0.47f * i));
+    }
+    for (int round = 0; round < 2; ++round) refine(best_);
+  }
+
+  // NaN and infinity must show in the results, as they do in a float matrix.
+  Vec scale() const { return best_.step / units() + sum_ * 0; }
   Words zero() const { return nearest_integer(best_.zero * units()); }
   Words code(int input) const {
     return nearest_integer(code(weights_[input], inverse(best_.step), best_.zero));
@@ -52,6 +54,15 @@ class Search {
     return round_nearest(min(max(weight * inverse_step + zero, Vec{}), splat(is_int4_ ? 15 : 255)));
   }
 
+  // Spans the weights but for `clipped` steps, of which `share` come off the low end.
+  Grid spanning(float clipped, float share) const {
+    const Vec step = (high_ - low_) / (15 + clipped);
+    return {step, -low_ * inverse(step) - clipped * share};
+  }
+
+  // Puts the largest weight `steps` from zero, on the longer side, where the codes reach -128.
+  Grid symmetric(float steps) const { return {(-low_ > high_ ? low_ : high_) / -steps, splat(128)}; }
+
   Grid storable(Grid grid) const {
     const Vec scale = widen_f16(narrow_f16(min(max(grid.step / units(), splat(-65504)), splat(65504))));
     const Vec zero = round_nearest(min(max(grid.zero * 8, Vec{}), splat(127))) / 8;
@@ -59,11 +70,12 @@ class Search {
   }
 
   void consider(Grid grid) {
+    grid = storable(grid);
     const Vec inverse_step = inverse(grid.step);
     Vec error{};
-    for (const Vec weight : weights_) {
-      const Vec miss = (code(weight, inverse_step, grid.zero) - grid.zero) * grid.step - weight;
-      error += miss * miss;
+    for (int i = 0; i < kBlockInputs; ++i) {
+      const Vec miss = (code(weights_[i], inverse_step, grid.zero) - grid.zero) * grid.step - weights_[i];
+      error += miss * miss * importance_[i];
     }
     const Ints is_better = error < error_;
     best_ = {is_better ? grid.step : best_.step, is_better ? grid.zero : best_.zero};
@@ -74,23 +86,26 @@ class Search {
   void refine(Grid grid) {
     const Vec inverse_step = inverse(grid.step);
     Vec sum{}, squares{}, products{};
-    for (const Vec weight : weights_) {
-      const Vec level = code(weight, inverse_step, grid.zero) - grid.zero;
-      sum += level, squares += level * level, products += level * weight;
+    for (int i = 0; i < kBlockInputs; ++i) {
+      const Vec level = code(weights_[i], inverse_step, grid.zero) - grid.zero,
+                weighted = level * importance_[i];
+      sum += weighted, squares += weighted * level, products += weighted * weights_[i];
     }
     Grid fit{products * inverse(squares), grid.zero};
     if (is_int4_) {
-      const Vec spread = squares - sum * sum / kBlockInputs;
-      const Ints varies = spread > 0.25f;
-      fit.step = varies ? (products - sum * sum_ / kBlockInputs) * inverse(spread) : fit.step;
-      fit.zero += (sum - sum_ * inverse(fit.step)) / kBlockInputs;
+      const Vec spread = squares - sum * sum / total_;
+      const Ints varies = spread > 1e-3f * total_;
+      fit.step = varies ? (products - sum * sum_ / total_) * inverse(spread) : fit.step;
+      fit.zero += (sum - sum_ * inverse(fit.step)) / total_;
     }
-    consider(storable(fit));
+    consider(fit);
   }
 
   const Block& weights_;
+  const float* const importance_;
   const bool is_int4_;
-  Vec sum_{};
+  float total_ = 0;  // of the importance
+  Vec low_{}, high_{}, sum_{};
   Grid best_{};
   Vec error_ = splat(kInfinity);
 };
@@ -120,7 +135,13 @@ void run(const Quantize& op, const Step&, Worker& worker) {
     for (int64_t block = 0; block < blocks; ++block) {
       Block weights;
       load_block(op.source, first, rows, block * kBlockInputs, weights);
-      const Search search(weights, op.dtype);
+      float importance[kBlockInputs];
+      for (int64_t i = 0, input = block * kBlockInputs; i < kBlockInputs; ++i, ++input)
+        importance[i] = input >= op.source.columns ? 0
+                        : op.importance            ? op.importance.row<float>(0)[input]
+                                                   : 1;
+      Search search(weights, op.dtype, importance);
+      if (op.search) search.improve();
       Words bytes[kBlockInputs];
       for (int i = 0; i < code_bytes; ++i)
         bytes[i] =

@@ -59,6 +59,18 @@ void run(const Map& op, const Step& step, Worker& worker) {
   });
 }
 
+void run(const AddSquares& op, const Step& step, Worker& worker) {
+  worker.split(ceil_div(op.x.columns, kLanes), [&](int64_t item) {
+    const int64_t column = item * kLanes, count = op.x.columns - column;
+    Vec sum = load_floats(op.out.row<float>(0), column, count);
+    for (int row = 0; row < step.num_rows; ++row) {
+      const Vec x = load_as(op.x.row(row), op.x.dtype, column, count);
+      sum += x * x;
+    }
+    store_floats(op.out.row<float>(0), column, sum, count);
+  });
+}
+
 void run(const RotaryTable& op, const Step& step, Worker& worker) {
   const int64_t half = op.frequencies.columns;
   worker.split(step.num_rows, [&](int64_t row) {

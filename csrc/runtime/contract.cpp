@@ -100,6 +100,7 @@ void Contract::add(const Quantize& op) {
   require(op.source && is_float(op.source.dtype) && op.source.columns > 0,
           "the rows to quantize must be floats");
   require_blocks(op, op.dtype, op.source.rows, op.source.columns);
+  require_optional_floats("importance", op.importance, 1, op.source.columns);
 }
 
 void Contract::add(const PackBlocks& op) {
@@ -154,6 +155,11 @@ void Contract::add(const Map& op) {
   require_rows("x", op.x, op.x.columns);
   require_rows("out", op.out, op.x.columns);
   require_optional_floats("factor", op.factor, max_rows_, op.factor.columns == 1 ? 1 : op.x.columns);
+}
+
+void Contract::add(const AddSquares& op) {
+  require_rows("x", op.x, op.x.columns);
+  require_shape("out", op.out, DType::kFloat32, 1, op.x.columns);
 }
 
 void Contract::add(const RotaryTable& op) {

@@ -114,6 +114,8 @@ class Batch:
     def pick(self, first: int, count: int) -> None: ...
     def tap(self, point: int, pages: Sequence[int]) -> None: ...
     @property
+    def num_rows(self) -> int: ...
+    @property
     def num_chunk_tables(self) -> int: ...
     def chunk_table(self) -> list[list[int]]:
         """The (sequence, chunk) rows that the latest run took its work from."""
@@ -188,6 +190,8 @@ class Plan:
         codes: Annotated[NDArray, dict(device="cpu", writable=False)],
         scales: Annotated[NDArray, dict(device="cpu", writable=False)],
         zeros: Annotated[NDArray, dict(device="cpu", writable=False)],
+        importance: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        search: bool = True,
     ) -> None: ...
     def pack_blocks(
         self,
@@ -242,6 +246,11 @@ class Plan:
         scale: float = 1.0,
         factor: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
         accumulate: bool = False,
+    ) -> None: ...
+    def add_squares(
+        self,
+        x: Annotated[NDArray, dict(device="cpu", writable=False)],
+        out: Annotated[NDArray, dict(device="cpu", writable=False)],
     ) -> None: ...
     def rotary_table(
         self,

@@ -45,14 +45,14 @@ class SimulatedRunner:
         for chunk, rows in zip(chunks, expected, strict=True):
             assert [self._page(chunk, at)[at % PAGE_TOKENS] for at in range(chunk.end)] == rows
         return [
-            (
-                rows[-1] % VOCAB_SIZE
-                if chunk.sequence.sampler and chunk.end == len(chunk.sequence.tokens)
-                else None,
-                None,
-            )
+            [(rows[-1] % VOCAB_SIZE, None)]
+            if chunk.sequence.sampler and chunk.end == len(chunk.sequence.tokens)
+            else []
             for chunk, rows in zip(chunks, expected, strict=True)
         ]
+
+    def apply_accepted(self, chunks):
+        assert not any(chunk.draft for chunk in chunks)
 
     def _page(self, chunk, position):
         return self.pages.setdefault(chunk.lease.holdings[0].table[position // PAGE_TOKENS], {})
@@ -63,7 +63,9 @@ def simulated_core(num_pages=100, **options):
     layout.declare(PagedSpec("rows", PAGE_BYTES, (1,)))
     cache = CacheManager(layout, num_pages * PAGE_BYTES)
     return EngineCore(
-        SimpleNamespace(options=EngineOptions(**options), cache=cache, runner=SimulatedRunner())
+        SimpleNamespace(
+            options=EngineOptions(speculation=False, **options), cache=cache, runner=SimulatedRunner()
+        )
     )
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from sennit import SamplingParams
-from sennit.plan.weights import Packer
+from sennit.plan.packer import Packer
 from sennit.rollout import SamplingConfig
 from tests.support import engine
 from tests.support.checkpoints import random_model, reference

@@ -42,6 +42,14 @@ def sequence_bytes(layout: CacheLayout, budget: Budget, num_tokens: int, step_to
     return sum(budget.round_up(group.bytes_for(num_tokens, step_tokens)) for group in layout.groups)
 
 
+def sufficient_budget(layout: CacheLayout, num_tokens: int, step_tokens: int) -> int:
+    # A larger budget has larger slabs, and so may round each pool up further.
+    size = 1
+    while size < (needed := sequence_bytes(layout, Budget(size), num_tokens, step_tokens)):
+        size = needed
+    return size
+
+
 class CacheManager:
     def __init__(self, layout: CacheLayout, budget_bytes: int) -> None:
         self.layout = layout

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from sennit import system
 from sennit._native import DType, Kernels
-from sennit.cache.manager import sequence_bytes
+from sennit.cache.manager import sequence_bytes, sufficient_budget
 from sennit.cache.pool import Budget
 from sennit.cache.specs import CacheLayout
 from sennit.checkpoint import Config, TensorSource
@@ -115,12 +115,4 @@ class Blueprint:
         return Limits(budget.limit_bytes, fitting, fitting < length)
 
     def _sufficient_budget(self, num_tokens: int) -> int:
-        # A larger budget has larger slabs, and so may round each pool up further.
-        size = 1
-        while size < (
-            needed := sequence_bytes(
-                self.layout, Budget(size), num_tokens, self.options.max_num_batched_tokens
-            )
-        ):
-            size = needed
-        return size
+        return sufficient_budget(self.layout, num_tokens, self.options.max_num_batched_tokens)

@@ -86,9 +86,10 @@ class EngineCore:
         max_tokens = max_tokens or self.model.options.max_num_batched_tokens
         if self._pacer is not None:
             max_tokens = self._pacer.limit(scheduler, max_tokens)
-        chunks = scheduler.schedule(max_tokens, hold_taps=self._courier.is_behind)
+        chunks = scheduler.schedule(max_tokens)
         if not chunks:
-            return self._courier.wait(_BACKLOG_WAIT_SECONDS)
+            courier = self._courier if self._courier.is_behind else self._array_courier
+            return courier.wait(_BACKLOG_WAIT_SECONDS)
         if self._speculator is not None:
             self._speculator.draft(chunks, max_tokens)
         results = runner.run(chunks)

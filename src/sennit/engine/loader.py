@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from sennit import _native, system
@@ -9,6 +10,7 @@ from sennit.cache.manager import CacheManager
 from sennit.checkpoint import Config, TensorSource
 from sennit.checkpoint.live import is_module, live_tensors
 from sennit.engine.blueprint import Blueprint, Limits, Model
+from sennit.engine.calibration import measure_importance
 from sennit.engine.options import EngineOptions
 from sennit.engine.runner import Runner
 from sennit.errors import CheckpointError, InvalidArgumentError, SennitError
@@ -78,6 +80,8 @@ def load_model(config: Config, stored: Mapping[str, TensorSource], options: Engi
         ) from None
     except ValueError as error:
         raise CheckpointError(f"the model can't be run: {error}") from error
+    if options.quantization:
+        weights.calibrate = partial(measure_importance, decoder, blueprint.layout, weights.kernels)
     if options.load_format == "dummy":
         weights.load_random(runner.pool)
     else:

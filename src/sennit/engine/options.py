@@ -87,7 +87,9 @@ class EngineOptions:
         )
         check.flag("enable_prefix_caching", self.enable_prefix_caching)
         if not isinstance(self.speculation, bool | Proposer):
-            raise check.refuse("speculation", self.speculation, "True, False or an object with propose(context)")
+            raise check.refuse(
+                "speculation", self.speculation, "True, False or an object with propose(context)"
+            )
         if self.max_step_seconds is not None:
             self.max_step_seconds = check.number(
                 "max_step_seconds", self.max_step_seconds, 0, 3600, above=True

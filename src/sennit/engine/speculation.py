@@ -37,7 +37,9 @@ class _Record:
 
 
 class Speculator:
-    def __init__(self, proposer: Proposer, cache: CacheManager, work: Work, vocab_size: int, context: int) -> None:
+    def __init__(
+        self, proposer: Proposer, cache: CacheManager, work: Work, vocab_size: int, context: int
+    ) -> None:
         self.num_drafted = self.num_accepted = 0
         self._proposer, self._cache = proposer, cache
         self._vocab_size, self._max_model_len = vocab_size, context
@@ -56,7 +58,9 @@ class Speculator:
         spare = min(max_tokens - num_rows, MAX_DRAFT_ROWS)
         for chunk in chunks:
             sequence, request = chunk.sequence, chunk.sequence.request
-            room = min(spare, MAX_DRAFT_TOKENS, request.max_length - chunk.end - 1, request.max_chunk_tokens - 1)
+            room = min(
+                spare, MAX_DRAFT_TOKENS, request.max_length - chunk.end - 1, request.max_chunk_tokens - 1
+            )
             if room <= 0 or not sequence.is_decoding or request in self._barred:
                 continue
             if (record := self._records.get(sequence)) is None:

@@ -81,7 +81,7 @@ class Experts:
         plan.op("route").combine(
             results, places, None if routing.weigh_inputs else weights, residual.stream, residual.scale
         )
-        plan.count_matmul(up, routing.top_k)
+        plan.count_matmul(up, routing.top_k, x)
         plan.count_matmul(down, routing.top_k)
 
         if self._shared is not None and shared_gate:

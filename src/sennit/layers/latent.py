@@ -12,9 +12,9 @@ from sennit.layers.attention import KvCache
 from sennit.layers.linear import Linear, Residual
 from sennit.layers.norm import Norm
 from sennit.plan.formats import Array
+from sennit.plan.packer import Packer
 from sennit.plan.recorder import Recorder
 from sennit.plan.scope import Scope
-from sennit.plan.weights import Packer
 
 _EPSILON = 1e-6  # of the two inner norms, whatever rms_norm_eps is
 
@@ -87,7 +87,7 @@ class LatentAttention:
             plan.op("linear by head").linear(
                 x, matrix, written, x_step=0 if is_shared else matrix.inputs, out_step=out_step
             )
-            plan.count_matmul(matrix, shape.heads)
+            plan.count_matmul(matrix, shape.heads, x if is_shared else None)
             return out
 
         key_dim = shape.rank + shape.shared_dim

@@ -104,7 +104,7 @@ class Linear:
         x = plan.cast(x, plan.input_dtype(matrix))
         label = f"linear {matrix.inputs} x {matrix.outputs * (1 + matrix.gated)}"
         plan.op(label).linear(x, matrix, out, self.bias, self.activation, scale, accumulate)
-        plan.count_matmul(matrix, 1)
+        plan.count_matmul(matrix, 1, x)
 
 
 class Embedding:

@@ -181,7 +181,11 @@ class Mamba2(_Recurrent):
         super().__init__(scope, shape, conv_bias=conv_bias)
         width = shape.value_width
         self.entry = Linear.fused(
-            scope, shape.hidden, {"in_proj": width + shape.channels, "in_proj.dt": shape.heads}, bias=bias, num_precise=1
+            scope,
+            shape.hidden,
+            {"in_proj": width + shape.channels, "in_proj.dt": shape.heads},
+            bias=bias,
+            num_precise=1,
         )
         self._per_head = [scope.floats(name, shape.heads) for name in ("A_log", "dt_bias", "D")]
         self._step_limits = step_limits

@@ -119,6 +119,8 @@ class GraniteHybrid(Granite):
             yield from split_gated(name.removesuffix("input_linear.weight"), name, source)
         elif ".mamba.in_proj." in name and source.shape:
             heads, dt_name = self.config.integer("mamba_n_heads"), name.replace("in_proj", "in_proj.dt")
-            yield from split_rows(name, source, {name: max(source.shape[0] - heads, 0), dt_name: heads}).items()
+            yield from split_rows(
+                name, source, {name: max(source.shape[0] - heads, 0), dt_name: heads}
+            ).items()
         else:
             yield from super().rename(name, source)

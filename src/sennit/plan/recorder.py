@@ -51,6 +51,7 @@ class Recorder:
         self.work = Work()
         self.tap_ends: list[int] = []  # by point: the ops that it takes to get there
         self.acceptance: Recorder | None = None  # applies accepted drafts to recurrent state
+        self.input_squares: dict[Matrix, Array] | None = None  # if set, runs sum up each matrix's inputs
         self._pools, self._tap_pages = pools, tap_pages
         self._in_head = False
         self._arena = Arena()
@@ -106,7 +107,11 @@ class Recorder:
         self.op("cast").map(x, out)
         return out
 
-    def count_matmul(self, matrix: Matrix, active_groups: int) -> None:
+    def count_matmul(self, matrix: Matrix, active_groups: int, x: Array | None = None) -> None:
+        """`x` is what all of the matrix's groups read, if they read the same."""
+        if self.input_squares is not None and x is not None:
+            squares = self.input_squares.setdefault(matrix, np.zeros(matrix.inputs, np.float32))
+            self.op("calibration").add_squares(x, squares)
         flops = 2 * matrix.inputs * matrix.outputs * (1 + matrix.gated) * active_groups
         num_bytes = matrix.nbytes * active_groups / matrix.groups
         self.work.weight_bytes += num_bytes

@@ -11,7 +11,8 @@ from sennit._native import Matrix
 from sennit.cache.specs import CacheLayout
 from sennit.checkpoint import TensorSource, to_float32
 from sennit.plan.formats import Array
-from sennit.plan.weights import Packer, Weights
+from sennit.plan.packer import Packer
+from sennit.plan.weights import Weights
 
 
 @dataclass(frozen=True)

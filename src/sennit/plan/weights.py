@@ -6,57 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sennit import _native
 from sennit._native import DType, Kernels, Matrix, ThreadPool
 from sennit.checkpoint import TensorSource
 from sennit.errors import CheckpointError
 from sennit.plan.arena import Arena
-from sennit.plan.blocks import Blocks
-from sennit.plan.formats import FLOAT_TYPES, QUANTIZED_TYPES, Array, Precision, carried
+from sennit.plan.formats import FLOAT_TYPES, Array, Precision
+from sennit.plan.packer import SLICE_BYTES, Packer
 
-# Read this much at a time: it bounds the memory of loading, and stays in cache until it is packed.
-_SLICE_BYTES = 2 << 20
-_PANEL_ROWS = 32
 _EXPONENT_BITS = {DType.float32: 0x7F800000, DType.bfloat16: 0x7F80, DType.float16: 0x7C00}
-
-
-@dataclass(frozen=True)
-class Packer:
-    kernels: Kernels
-    pool: ThreadPool
-
-    def pack(
-        self, source: TensorSource, matrix: Matrix, group: int = 0, first: int = 0, up: bool = False
-    ) -> None:
-        """Write the rows of `source` into the matrix, from output `first` on."""
-        height = max(_SLICE_BYTES // (matrix.inputs * source.dtype.itemsize * _PANEL_ROWS), 2) * _PANEL_ROWS
-        for row in range(0, source.shape[0], height):
-            rows = source.read(row, row + height)
-            if matrix.dtype in QUANTIZED_TYPES:
-                self.pack_blocks(self.quantize(rows, matrix.dtype), matrix, group, first + row, up)
-            else:
-                self._run(_native.Plan.pack, carried(rows), matrix, group, first + row, up)
-
-    def pack_blocks(
-        self, blocks: Blocks, matrix: Matrix, group: int = 0, first: int = 0, up: bool = False
-    ) -> None:
-        self._run(_native.Plan.pack_blocks, *blocks, matrix, group, first, up)
-
-    def quantize(self, rows: Array, dtype: DType) -> Blocks:
-        shape = len(rows), -(-rows.shape[1] // _native.BLOCK_INPUTS)
-        code_bytes = shape[1] * _native.BLOCK_INPUTS // (2 if dtype == DType.int4 else 1)
-        blocks = Blocks(
-            np.empty((len(rows), code_bytes), np.uint8),
-            np.empty(shape, np.float32),
-            np.empty(shape, np.uint8),
-        )
-        self._run(_native.Plan.quantize, carried(rows), dtype, *blocks)
-        return blocks
-
-    def _run(self, op: Callable[..., None], *arguments: object) -> None:
-        plan = _native.Plan(self.kernels, 0)
-        op(plan, *arguments)
-        plan.run(self.pool, _native.Batch())
 
 
 Fill = Callable[[TensorSource, Packer], None]
@@ -78,7 +35,7 @@ def check_finite(tensors: Mapping[str, TensorSource]) -> None:
     for name, source in tensors.items():
         bits = np.dtype(f"u{source.dtype.itemsize}")
         exponent = _EXPONENT_BITS[FLOAT_TYPES[source.dtype]]
-        height = max(_SLICE_BYTES // (math.prod(source.shape[1:]) * bits.itemsize * 8), 1)
+        height = max(SLICE_BYTES // (math.prod(source.shape[1:]) * bits.itemsize * 8), 1)
         for row in range(0, source.shape[0], height):
             if (source.read(row, row + height).view(bits) & exponent).max() == exponent:
                 raise CheckpointError(f"weight {name!r} holds NaN or infinity; the old weights stay")
@@ -91,6 +48,9 @@ class Weights:
         self.kernels = kernels
         self.precision = precision
         self.num_bytes = 0
+        # Runs the model as it is loaded so far, and says how much each input of a matrix matters.
+        self.calibrate: Callable[[ThreadPool], Mapping[Matrix, Array]] | None = None
+        self._importance: Mapping[Matrix, Array] = {}
         self._stored = {name: FLOAT_TYPES.get(source.dtype) for name, source in stored.items()}
         self._slots: dict[str, _Slot] = {}
         self._arena = Arena()
@@ -153,16 +113,22 @@ class Weights:
 
     def load(self, tensors: Mapping[str, TensorSource], pool: ThreadPool) -> None:
         """Fill checked tensors in place, so that a recorded plan stays valid."""
-        packer = Packer(self.kernels, pool)
-        for name, source in tensors.items():
-            self._slots[name].fill(source, packer)
+        if self.calibrate is not None and tensors.keys() == self._slots.keys():
+            self._fill(tensors, Packer(self.kernels, pool, search=False))
+            self._importance = self.calibrate(pool)
+        self._fill(tensors, Packer(self.kernels, pool, self._importance))
 
     def load_random(self, pool: ThreadPool) -> None:
         """Fill everything with small seeded values, for timing a config without its weights."""
         generator = np.random.default_rng(0)
         for name, slot in self._slots.items():
             values = (generator.random(slot.shape, dtype=np.float32) - 0.5) * 0.07
-            self.load({name: TensorSource.from_array(values + 1 if "norm" in name else values)}, pool)
+            source = TensorSource.from_array(values + 1 if "norm" in name else values)
+            slot.fill(source, Packer(self.kernels, pool, search=False))
+
+    def _fill(self, tensors: Mapping[str, TensorSource], packer: Packer) -> None:
+        for name, source in tensors.items():
+            self._slots[name].fill(source, packer)
 
     def _take(self, num_bytes: int) -> Array:
         self.num_bytes += num_bytes
