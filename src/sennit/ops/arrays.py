@@ -64,7 +64,7 @@ def floats(name: str, value: Tensor, shape: Shape | None = None) -> Array:
     return _shaped(name, array, shape)
 
 
-def indices(name: str, value: Tensor, shape: Shape) -> Array:
+def indices(name: str, value: Tensor, shape: Shape | None) -> Array:
     array = _view(name, value)
     if array.dtype not in (np.int32, np.int64):
         raise InvalidArgumentError(f"{name} holds {array.dtype}; expected int32 or int64", name)

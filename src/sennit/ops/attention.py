@@ -15,8 +15,8 @@ from sennit.ops.runtime import one_step
 from sennit.plan.formats import Array
 from sennit.validation import choice, flag, integer, number, refuse
 
-_MAX_HEAD_SIZE = 1024
-_MAX_HEADS = 4096
+MAX_HEAD_SIZE = 1024
+MAX_HEADS = 4096
 _MAX_BYTES = 1 << 44
 _INT32 = np.iinfo(np.int32)
 _local = threading.local()
@@ -36,10 +36,10 @@ class PagedKvCache:
         dtype: object = "bfloat16",
     ) -> None:
         self.num_pages = integer("num_pages", num_pages, 1)
-        self.num_kv_heads = integer("num_kv_heads", num_kv_heads, 1, _MAX_HEADS)
-        self.key_size = integer("key_size", key_size, 1, _MAX_HEAD_SIZE)
+        self.num_kv_heads = integer("num_kv_heads", num_kv_heads, 1, MAX_HEADS)
+        self.key_size = integer("key_size", key_size, 1, MAX_HEAD_SIZE)
         self.value_size = integer(
-            "value_size", key_size if value_size is None else value_size, 1, _MAX_HEAD_SIZE
+            "value_size", key_size if value_size is None else value_size, 1, MAX_HEAD_SIZE
         )
         self.dtype: str = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
         choice("dtype", self.dtype, ("float32", "bfloat16", "float16"))
@@ -103,9 +103,9 @@ def paged_attention(
         cache.key_size**-0.5 if scale is None else number("scale", scale, -3e38, 3e38),
         _native.Window(_extent("sliding_window", sliding_window), _extent("chunk_size", chunk_size)),
         0.0 if softcap is None else number("softcap", softcap, 0, 3e38),
-        _per_head("alibi_slopes", alibi_slopes, heads),
-        _per_head("sinks", sinks, heads),
-        _partials() if flag("split_kv", split_kv) else None,
+        per_head("alibi_slopes", alibi_slopes, heads),
+        per_head("sinks", sinks, heads),
+        partials() if flag("split_kv", split_kv) else None,
     )
     sequences = _sequences(tokens, query_start_loc, seq_lens, block_table)
     out = np.empty((tokens, heads, cache.value_size), queries.dtype)
@@ -128,16 +128,16 @@ def _extent(name: str, value: int | None) -> int:
     return 0 if value is None else integer(name, value, 1)
 
 
-def _per_head(name: str, value: Tensor | None, heads: int) -> Array | None:
+def per_head(name: str, value: Tensor | None, heads: int) -> Array | None:
     return None if value is None else rows(floats(name, value, (heads,)).astype(np.float32, copy=False), 1)
 
 
-def _partials() -> Array:
+def partials() -> Array:
     """The calling thread's room for split-KV. Only the part that is used costs memory."""
     if not hasattr(_local, "partials"):
         _local.partials = _native.Memory(4 * PARTIAL_FLOATS, False).view().view(np.float32)
-    partials: Array = _local.partials
-    return partials
+    room: Array = _local.partials
+    return room
 
 
 _Sequence = tuple[int, int, list[int]]  # new tokens, earlier tokens, pages

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from sennit import _native
 from sennit.errors import InvalidArgumentError
@@ -9,6 +10,7 @@ from sennit.system import default_threads
 from sennit.validation import integer
 
 _pool: _native.ThreadPool | None = None
+_own_pool: ContextVar[_native.ThreadPool | None] = ContextVar("pool", default=None)
 
 
 def set_threads(threads: int | None) -> None:
@@ -27,11 +29,21 @@ def shared_pool() -> _native.ThreadPool:
 
 
 @contextmanager
+def on_pool(pool: _native.ThreadPool) -> Iterator[None]:
+    """Within the block, this thread's ops run on `pool`."""
+    token = _own_pool.set(pool)
+    try:
+        yield
+    finally:
+        _own_pool.reset(token)
+
+
+@contextmanager
 def one_step(num_rows: int) -> Iterator[tuple[_native.Plan, _native.Batch]]:
     """A plan and a batch to fill, which run when the block ends."""
     try:
         plan, batch = _native.Plan(_native.select_kernels(), num_rows), _native.Batch()
         yield plan, batch
-        plan.run(shared_pool(), batch)
+        plan.run(_own_pool.get() or shared_pool(), batch)
     except ValueError as error:  # the native contract's refusals
         raise InvalidArgumentError(str(error)) from None
