@@ -1,0 +1,201 @@
+"""The two kinds of graph that a session runs: a whole decoder, and attention alone."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sennit import _native, system
+from sennit._native import DType, PageLayout, ThreadPool
+from sennit.errors import CheckpointError, InvalidArgumentError
+from sennit.layers.attention import PARTIAL_FLOATS
+from sennit.onnx.graph import Graph
+from sennit.onnx.host import HOST_RULES, Host
+from sennit.onnx.lowering import lower
+from sennit.onnx.matrices import declare_matrix, tensors_of
+from sennit.onnx.recording import Recording
+from sennit.onnx.steps import Attend
+from sennit.onnx.support import ATTENTION, ATTENTION_ATTRIBUTES, ATTENTION_OPTIONS, Rule, refuse_unsupported
+from sennit.ops import group_query_attention
+from sennit.ops.bound import BoundBuffer, Lengths, Span, require_separate, rotary_tables
+from sennit.ops.runtime import on_pool
+from sennit.plan.formats import FLOAT_TYPES, Array, Precision
+from sennit.plan.recorder import Recorder
+from sennit.plan.weights import Weights
+
+Tensors = Mapping[str, Array]
+_QUERY_SEQLENS = 16
+_ATTENTION_RULE = Rule(group_query_attention, ATTENTION_ATTRIBUTES, (*range(12), _QUERY_SEQLENS), range(3))
+
+
+class AttentionRunner:
+    """One GroupQueryAttention node, after any nodes that NumPy can evaluate."""
+
+    @staticmethod
+    def accepts(graph: Graph) -> bool:
+        nodes = [node for node in graph.nodes if node.op == ATTENTION]
+        return len(nodes) == 1 and nodes[0].input(0) in graph.inputs
+
+    def __init__(self, graph: Graph, pool: ThreadPool) -> None:
+        refuse_unsupported(graph, {**HOST_RULES, ATTENTION: _ATTENTION_RULE}.get)
+        [self._node] = [node for node in graph.nodes if node.op == ATTENTION]
+        others = [node for node in graph.nodes if node is not self._node]
+        known = {"", *graph.inputs, *graph.constants, *(name for node in others for name in node.outputs)}
+        strays = {name for node in graph.nodes for name in node.inputs} - known
+        if strays := strays | graph.outputs.keys() - set(self._node.outputs):
+            raise CheckpointError(f"the graph's {min(strays)!r} isn't an input or an output of its attention")
+        if missing := {"num_heads", "kv_num_heads"} - self._node.attributes.keys():
+            raise CheckpointError(f"the GroupQueryAttention node has no {min(missing)}; add that attribute")
+        self._host, self._pool = Host(graph, others), pool
+
+    def run(self, names: Sequence[str], feeds: Tensors, in_place: bool) -> Tensors:
+        node, values = self._node, self._host.evaluate(feeds)
+        inputs = [values.optional(node.input(index)) for index in range(12)]
+        with on_pool(self._pool):
+            results = _ATTENTION_RULE.apply(
+                *inputs,
+                **{name: value for name, value in node.attributes.items() if name in ATTENTION_OPTIONS},
+                query_seqlens=values.optional(node.input(_QUERY_SEQLENS)),
+                present_key=inputs[3] if in_place else None,
+                present_value=inputs[4] if in_place else None,
+            )
+        return dict(zip(node.outputs, results, strict=False))
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Part of a row's new tokens, with where they lie in the call's row and in the step."""
+
+    span: Span
+    columns: slice
+    rows: slice
+
+
+def _steps(spans: Sequence[Span], max_tokens: int) -> Iterator[list[_Piece]]:
+    pieces, used = [], 0
+    for span in spans:
+        start = span.start
+        while count := min(span.end - start, max_tokens - used):
+            columns = slice(start - span.start, start - span.start + count)
+            pieces.append(
+                _Piece(replace(span, start=start, end=start + count), columns, slice(used, used + count))
+            )
+            start, used = start + count, used + count
+            if used == max_tokens:
+                yield pieces
+                pieces, used = [], 0
+    if pieces:
+        yield pieces
+
+
+class DecoderRunner:
+    """The plan is recorded once. Each call binds its own caches, and replays it for each chunk of tokens."""
+
+    def __init__(self, graph: Graph, pool: ThreadPool, max_tokens: int) -> None:
+        self._graph, self._pool, self._max_tokens = graph, pool, max_tokens
+        self._program = program = lower(graph)
+        self._head_sizes = program.rotary_head_sizes
+        if len({layer.node.inputs[5:7] for layer in program.layers}) > 1:
+            raise CheckpointError("the graph's layers take different lengths; expected one seqlens_k for all")
+        tensors = tensors_of(program.matrices)
+        precision = Precision(DType.float32, DType.float32, as_stored=True)
+        weights = Weights(_native.select_kernels(), precision, tensors)
+        self.matrices = {parts: declare_matrix(weights, parts) for parts in program.matrices}
+        if weights.num_bytes > (available := system.available_memory()):
+            raise CheckpointError(f"the weights need {weights.num_bytes} bytes and {available} are available")
+        self._rotary_rows: dict[tuple[str, str], Array] = {}
+        recorder = Recorder(weights.kernels, max_tokens, [], np.empty((0, 0), np.uint8))
+        recording = Recording(recorder, self)
+        list(recording.record(program.steps, program.results.values()))
+        self._plan = recorder.plan
+        self._results = {name: recording.buffers[step] for name, step in program.results.items()}
+        weights.load(tensors, pool)
+
+    def rotary_rows(self, plan: Recorder, tables: tuple[str, str]) -> Array:
+        width = 2 * self._program.host.table_width(tables[0])
+        return self._rotary_rows.setdefault(tables, plan.shared(tables, width, lambda _: None))
+
+    def attend(
+        self, plan: Recorder, step: Attend, queries: Array, keys: Array, values: Array, out: Array
+    ) -> None:
+        heads, size = step.head_shape
+        layout = PageLayout(plan.kernels, FLOAT_TYPES[self._cache_dtype(step)], heads, size, size)
+        track, window = self._program.layers.index(step), _native.Window(step.window)
+        plan.op("write cache").write_cache(keys, values, None, layout, track)
+        plan.op("attention").attention(
+            queries,
+            out,
+            None,
+            layout,
+            track,
+            step.scale,
+            window,
+            step.softcap,
+            sinks=step.sinks,
+            partials=plan.workspace(PARTIAL_FLOATS),
+        )
+
+    def run(self, names: Sequence[str], feeds: Tensors, in_place: bool) -> Tensors:
+        program, values = self._program, self._program.host.evaluate(feeds)
+        ids = self._token_ids(feeds)
+        lengths = Lengths.read(ids.shape, *(values[name] for name in program.layers[0].node.inputs[5:7]))
+        tables = {
+            pair: rotary_tables(values[pair[0]], values[pair[1]], size, max(lengths.total, lengths.longest))
+            for pair, size in self._head_sizes.items()
+        }
+        caches = [self._cache(layer, feeds, lengths, in_place) for layer in program.layers]
+        buffers = [buffer for pair in caches for buffer in pair]
+        require_separate(buffer.present for buffer in buffers)
+        outputs = {
+            name: np.zeros((*ids.shape, result.shape[1]), self._graph.outputs[name].dtype)
+            for name, result in self._results.items()
+            if name in names
+        }
+
+        for buffer in buffers:
+            buffer.open()
+        for pieces in _steps(lengths.spans, self._max_tokens):
+            batch = _native.Batch()
+            for piece in pieces:
+                span = piece.span
+                batch.add_sequence(ids[span.row, piece.columns].tolist(), span.start, [])
+                for keys, cached_values in caches:
+                    batch.bind(keys.rows(span.row), cached_values.rows(span.row))
+                for pair, halves in tables.items():
+                    self._rotary_rows[pair][piece.rows] = np.hstack(
+                        [half[span.start : span.end] for half in halves]
+                    )
+            self._plan.run(self._pool, batch)
+            for name, output in outputs.items():
+                for piece in pieces:
+                    output[piece.span.row, piece.columns] = self._results[name][piece.rows]
+        for buffer in buffers:
+            buffer.close()
+        for layer, cache in zip(program.layers, caches, strict=True):
+            outputs.update(zip(layer.node.outputs[1:], (buffer.present for buffer in cache), strict=False))
+        return outputs
+
+    def _token_ids(self, feeds: Tensors) -> Array:
+        name, count = self._program.lookup.ids, self._program.lookup.table.outputs
+        ids = feeds[name]
+        if ids.ndim != 2 or not ids.size or ids.dtype.kind != "i":
+            raise InvalidArgumentError(
+                f"{name} has shape {list(ids.shape)}; expected integers [batch, tokens], at least one", name
+            )
+        if (strays := ids[(ids < 0) | (ids >= count)]).size:
+            raise InvalidArgumentError(f"{name} holds {strays[0]}; expected ids from 0 to {count - 1}", name)
+        return ids
+
+    def _cache_dtype(self, layer: Attend) -> np.dtype[np.generic]:
+        past = self._graph.inputs[layer.node.inputs[3]]
+        if past.dtype not in FLOAT_TYPES:
+            raise CheckpointError(f"the graph's {past.name!r} is a {past.type}; expected float or float16")
+        return past.dtype
+
+    def _cache(self, layer: Attend, feeds: Tensors, lengths: Lengths, in_place: bool) -> list[BoundBuffer]:
+        window = layer.window if layer.node.attributes.get("sliding_window_cache") else 0
+        geometry = lengths, layer.head_shape, self._cache_dtype(layer), window
+        return [
+            BoundBuffer(name, feeds[name], feeds[name] if in_place else None, *geometry)
+            for name in layer.node.inputs[3:5]
+        ]
