@@ -68,7 +68,7 @@ def peer_rate(model, vocab_size, workload):
 def compare_decoders(folder, threads, rounds):
     print("| Tokens a second | Sennit | onnxruntime-genai | Ratio |\n|---|--:|--:|--:|")
     peer = open_peer(folder, threads)
-    with LLM(folder, threads=threads, enable_prefix_caching=False) as llm:
+    with LLM(folder, threads=threads, enable_prefix_caching=False, speculation=False) as llm:
         for workload in (WORKLOADS["prefill"], WORKLOADS["decode"]):
             rates = []
             for _ in range(1 + rounds):  # the first warms both up

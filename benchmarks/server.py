@@ -20,10 +20,12 @@ _WARM_TOKENS = 8  # that each stream has before the long prompt arrives
 
 @contextmanager
 def serving(model, threads, max_model_len, flags):
-    """Yields the port of a server whose other options are its defaults."""
+    """Yields the port of a server without speculation, which looping replies would flatter."""
     command = [sys.executable, "-m", "sennit", "serve", model, "--port=0", f"--threads={threads}"]
     with subprocess.Popen(
-        [*command, f"--max-model-len={max_model_len}", *flags], stderr=subprocess.PIPE, text=True
+        [*command, f"--max-model-len={max_model_len}", "--no-speculation", *flags],
+        stderr=subprocess.PIPE,
+        text=True,
     ) as process:
         try:
             lines = []
@@ -111,7 +113,7 @@ def main():
     length = max(arguments.long_tokens, max_tokens) + PROMPT_TOKENS
 
     with (
-        LLM(arguments.model, threads=arguments.threads, max_model_len=length) as llm,
+        LLM(arguments.model, threads=arguments.threads, max_model_len=length, speculation=False) as llm,
         serving(arguments.model, arguments.threads, length, flags) as port,
     ):
 
