@@ -63,6 +63,7 @@ def test_each_bad_row_gets_an_error_record(sennit, tmp_path):
         "body": {"url": "/v1/completions", "body": "a"},
         "no prompt": {"custom_id": "\ud800", "question": "a"},
         "can't be read": {"text": "\ud800"},
+        "token ids": {"input_ids": ["1", "2"]},
         "context": {"text": "a" * 99},
     }
     for _ in range(2):  # the status still says so when nothing is left to do

@@ -14,7 +14,7 @@ from tests.support.checkpoints import checkpoint
 @pytest.mark.parametrize("model", ["llama", "qwen3_5"])
 def test_each_row_gets_a_file_with_its_hidden_states(sennit, open_llm, tmp_path, model):
     llm, chat = open_llm(model), [user("Hi"), {"role": "assistant", "content": "Hello"}]
-    rows = [{"text": "Paris"}, "", {"messages": chat}, {"input_ids": [5, 6, 7], "text": "not this"}]
+    rows = [{"text": "Paris"}, "", {"messages": chat}, {"input_ids": [5, 6.0, 7], "text": "not this"}]
     source, out = write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "new" / "states"
     status, _ = sennit(*command("extract", source, out, "--layers", "-1, 1", model=checkpoint(model)))
     assert status == 0

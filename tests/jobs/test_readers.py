@@ -67,8 +67,10 @@ def test_tables_give_the_rows_that_json_lines_give(tmp_path):
         assert fields(tmp_path / name) == ROWS
 
 
+@pytest.mark.slow
 def test_a_saved_data_set_is_read_in_its_own_order_without_its_cache_files(tmp_path):
-    datasets = pytest.importorskip("datasets")
+    import datasets
+
     rows = [{"input_ids": [index, 1]} for index in range(600)]
     datasets.DatasetDict(train=datasets.Dataset.from_list(rows)).save_to_disk(
         tmp_path, num_shards={"train": 3}

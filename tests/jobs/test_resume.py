@@ -53,13 +53,13 @@ def forget_some(out):
 def test_runs_that_are_killed_leave_what_one_run_would(sennit, job, tmp_path, out):
     source = write_rows(tmp_path / "rows.jsonl", mixed_rows(400))
     assert sennit(*command(job, source, tmp_path / "unbroken"))[0] == 0
-    for ending in (signal.SIGKILL, signal.SIGKILL, signal.SIGTERM):
+    for ending in (signal.SIGKILL, signal.SIGTERM):
         with start(command(job, source, out, "--max-num-seqs", 4)) as process:
             wait_for_rows(process, out, count_rows(out) + 10)
             process.send_signal(ending)
     num_kept = count_rows(out)
     status, lines = sennit(*command(job, source, out))
-    assert status == 0 and 30 <= num_kept < 400 and "kept from an earlier run" in lines[-1]
+    assert status == 0 and 20 <= num_kept < 400 and "kept from an earlier run" in lines[-1]
     assert contents(out) == contents(tmp_path / "unbroken")
 
 

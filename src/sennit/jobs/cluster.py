@@ -166,8 +166,8 @@ def _quieten_ray_data() -> None:
 def _reporting() -> Generator[None, None, None]:
     try:
         yield
-    except ray.exceptions.RayError as error:
-        cause = str(error).strip().splitlines()[-1]
+    except (ray.exceptions.RayError, ConnectionError) as error:
+        cause = (str(error).strip() or repr(error)).splitlines()[-1]
         raise SennitError(
             f"the Ray job failed ({cause:.300}); check that every node is up and has Sennit, and run it again"
         ) from None

@@ -26,6 +26,11 @@ def find_prompt(fields: Mapping[str, Any]) -> tuple[Any, bool]:
         if (value := fields.get(key)) is not None:
             if not isinstance(value, types):
                 raise check.refuse(key, value, expected)
+            if key != "messages" and isinstance(value, list):
+                # Data frames write 12 as 12.0.
+                value = [int(x) if isinstance(x, float) and x.is_integer() else x for x in value]
+                if not all(type(token) is int for token in value):
+                    raise check.refuse(key, value, expected)
             return value, key == "messages"
     raise InvalidArgumentError("it has no prompt; expected the key text, prompt, messages or input_ids")
 

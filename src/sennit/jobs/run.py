@@ -84,37 +84,33 @@ def run_job(
 ) -> Tally:
     """`report` is called at the start, and for each row once its outcome is stored."""
     num_rows = source.survey.num_rows
-    with contextlib.ExitStack() as stack:
-        with _writing(output):
-            output.manifest_path.parent.mkdir(parents=True, exist_ok=True)
-            manifest_file = stack.enter_context(ManifestFile.hold(output.manifest_path, output.path))
-            manifest = manifest_file.read() if output.has_rows() else None
+    with _writing(output), contextlib.ExitStack() as stack:
+        output.manifest_path.parent.mkdir(parents=True, exist_ok=True)
+        manifest_file = stack.enter_context(ManifestFile.hold(output.manifest_path, output.path))
+        manifest = manifest_file.read() if output.has_rows() else None
         stack.callback(engines.close)
         isa = os.environ.get("SENNIT_ISA") or (manifest.settings.get("isa") if manifest else None)
         settings = engines.start(job, isa) | {"input": source.survey.digest}
-        with _writing(output):
-            if manifest is None:
-                manifest_file.write(manifest := Manifest(job.model, settings))
-            manifest.check(settings, str(output.path), "run it as before, or choose another --out")
-            states = output.recover(num_rows)
-            num_kept = num_rows - states.count(MISSING)
-            tally = Tally(num_rows, num_kept, num_kept, states.count(FAILED))
-            report(tally, None)
-            if num_kept < num_rows:
-                outcomes = engines.run(_missing(source, bytes(states)), num_rows - num_kept, manifest)
-                for outcome in stack.enter_context(contextlib.closing(outcomes)):
-                    if states[outcome.row.index] != MISSING:
-                        continue  # Ray ran it again for a worker that it had given up on
-                    output.add(outcome)
-                    states[outcome.row.index] = DONE
-                    tally.num_finished += 1
-                    tally.num_failed += outcome.error is not None
-                    report(tally, outcome)
-            if tally.num_finished < num_rows:
-                raise SennitError(
-                    f"{num_rows - tally.num_finished} rows did not come back; run the job again"
-                )
-            output.complete()
+        if manifest is None:
+            manifest_file.write(manifest := Manifest(job.model, settings))
+        manifest.check(settings, str(output.path), "run it as before, delete it, or change --out")
+        states = output.recover(num_rows)
+        num_kept = num_rows - states.count(MISSING)
+        tally = Tally(num_rows, num_kept, num_kept, states.count(FAILED))
+        report(tally, None)
+        if num_kept < num_rows:
+            outcomes = engines.run(_missing(source, bytes(states)), num_rows - num_kept, manifest)
+            for outcome in stack.enter_context(contextlib.closing(outcomes)):
+                if states[outcome.row.index] != MISSING:
+                    continue  # Ray ran it again for a worker that it had given up on
+                output.add(outcome)
+                states[outcome.row.index] = DONE
+                tally.num_finished += 1
+                tally.num_failed += outcome.error is not None
+                report(tally, outcome)
+        if tally.num_finished < num_rows:
+            raise SennitError(f"{num_rows - tally.num_finished} rows did not come back; run the job again")
+        output.complete()
     return tally
 
 
