@@ -91,7 +91,7 @@ def empty_caches(session, folder, batch=1, capacity=0):
                 window + 3 if "sliding" in past.shape[2] else capacity,
                 decoder["head_size"],
             ),
-            np.float16 if "16" in past.type else np.float32,
+            np.float32,
         )
         for past in session.get_inputs()[2:]
     }

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from sennit import SamplingParams
 from sennit.info import describe
@@ -28,6 +28,20 @@ def test_an_int4_export_scores_as_in_a_session(model, open_llm):
     folder = export(model, "int4")
     logits = logits_of(InferenceSession(folder / "model.onnx", threads=1), folder, TOKENS)
     np.testing.assert_allclose(score(open_llm(folder), TOKENS), logprobs_of(logits), rtol=0, atol=1e-5)
+
+
+def test_sinks_and_interleaved_rotation_reach_both_kinds_of_cache(open_llm, tmp_path):
+    def vary(graph):
+        first, second = (node for node in graph.node if node.op_type == "GroupQueryAttention")
+        graph.initializer.append(numpy_helper.from_array(np.float32([0.5, -1, 2, 3]), "sinks"))
+        first.input[11] = "sinks"
+        next(item for item in first.attribute if item.name == "rotary_interleaved").i = 1
+        second.attribute.append(helper.make_attribute("smooth_softmax", 1))
+
+    folder = edited(export(), tmp_path, vary)
+    expected, session = peer_logits(folder, TOKENS), InferenceSession(folder / "model.onnx", threads=1)
+    np.testing.assert_allclose(logits_of(session, folder, TOKENS), expected, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(score(open_llm(folder), TOKENS), logprobs_of(expected), rtol=0, atol=1e-4)
 
 
 def test_max_model_len_picks_the_rotary_table(open_llm):
@@ -84,7 +98,7 @@ def test_info_counts_a_tied_head_once(precision):
     assert (ours["model_type"], ours["bytes_per_token"]) == ("llama", native["bytes_per_token"])
 
 
-@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantization": "int8"}])
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantization": "int8", "max_model_len": 70}])
 def test_number_formats_apply_to_an_fp32_export(options, open_llm):
     full, small = open_llm(export()), open_llm(export(), **options)
     assert small.stats().weight_bytes < full.stats().weight_bytes

@@ -228,8 +228,10 @@ def test_bad_input_is_refused_before_anything_is_written(changes, cause):
     np.testing.assert_equal(feeds, before)
 
 
-def test_one_array_for_keys_and_values_is_refused():
+def test_overlapping_buffers_are_refused():
     feeds, attributes = make_call([3], 1, 4)
+    with refused("overlap"):
+        attend(feeds | {"present_key": feeds["past_value"]}, attributes)
     with refused("overlap"):
         attend(feeds | {"past_value": feeds["past_key"]}, attributes, in_place=True)
 

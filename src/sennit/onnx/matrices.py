@@ -12,7 +12,8 @@ from sennit.checkpoint import TensorSource, to_float32
 from sennit.onnx.graph import Constant
 from sennit.plan.blocks import Blocks
 from sennit.plan.formats import FLOAT_TYPES, Array
-from sennit.plan.weights import Packer, Weights
+from sennit.plan.packer import Packer
+from sennit.plan.weights import Weights
 
 _GROUP = 32  # inputs that share a scale in the kernels
 _SLICE_ROWS = 1024

@@ -18,9 +18,9 @@ from sennit.onnx.recording import Recording
 from sennit.onnx.steps import Attend, Normalize, Step, in_order
 from sennit.ops.bound import rotary_tables
 from sennit.plan.formats import Array
+from sennit.plan.packer import Packer
 from sennit.plan.recorder import Recorder
 from sennit.plan.scope import Scope
-from sennit.plan.weights import Packer
 
 
 def _chain_behind(step: Step) -> list[Step]:
@@ -65,8 +65,9 @@ class ExportedDecoder:
             names: rotary_tables(values[names[0]], values[names[1]], head_size, 1)
             for names, head_size in program.rotary_head_sizes.items()
         }
-        self.max_positions = min([context, *(len(cos) for cos, _ in self._tables.values())])
-        self._length = max_model_len or self.max_positions
+        self.max_positions = min(
+            [context, max_model_len or context, *(len(cos) for cos, _ in self._tables.values())]
+        )
 
     def canonical(self, stored: Mapping[str, TensorSource]) -> dict[str, TensorSource]:
         if stored:
@@ -79,13 +80,13 @@ class ExportedDecoder:
         root.cache.declare_taps(self.num_layers + 2, 4 * self.hidden_size)
         self.matrices = {parts: declare_matrix(root.weights, parts) for parts in self._program.matrices}
         self._table_matrices = {
-            names: root.weights.new_matrix(DType.float32, self._length, 2 * cos.shape[1])
+            names: root.weights.new_matrix(DType.float32, self.max_positions, 2 * cos.shape[1])
             for names, (cos, _) in self._tables.items()
         }
         self._caches = {}
         for layer in self._program.layers:
             heads, size = layer.head_shape
-            window = Window(layer.window if layer.window < self._length else 0)
+            window = Window(layer.window if layer.window < self.max_positions else 0)
             self._caches[layer] = KvCache(root, heads, size, size, window=window)
 
     def forward(self, plan: Recorder) -> None:
@@ -104,7 +105,7 @@ class ExportedDecoder:
         matrix = self._table_matrices[tables]
 
         def look_up(out: Array) -> None:
-            rows = np.hstack([table[: self._length] for table in self._tables.pop(tables)])
+            rows = np.hstack([table[: self.max_positions] for table in self._tables[tables]])
             Packer(plan.kernels, ThreadPool(1)).pack(TensorSource.from_array(rows), matrix)
             plan.op("rotary").map(plan.shared(("zeros", matrix.inputs), matrix.inputs, lambda _: None), out)
             plan.op("rotary").embed(matrix, out, add_positions=True)

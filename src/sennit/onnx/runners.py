@@ -17,7 +17,7 @@ from sennit.onnx.recording import Recording
 from sennit.onnx.steps import Attend
 from sennit.onnx.support import ATTENTION, ATTENTION_ATTRIBUTES, ATTENTION_OPTIONS, Rule, refuse_unsupported
 from sennit.ops import group_query_attention
-from sennit.ops.bound import BoundBuffer, Lengths, Span, require_separate, rotary_tables
+from sennit.ops.bound import BoundBuffer, Lengths, Span, rotary_tables
 from sennit.ops.runtime import on_pool
 from sennit.plan.formats import FLOAT_TYPES, Array, Precision
 from sennit.plan.recorder import Recorder
@@ -145,7 +145,7 @@ class DecoderRunner:
         }
         caches = [self._cache(layer, feeds, lengths, in_place) for layer in program.layers]
         buffers = [buffer for pair in caches for buffer in pair]
-        require_separate(buffer.present for buffer in buffers)
+        BoundBuffer.require_separate(buffers)
         outputs = {
             name: np.zeros((*ids.shape, result.shape[1]), self._graph.outputs[name].dtype)
             for name, result in self._results.items()

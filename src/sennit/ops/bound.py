@@ -1,11 +1,10 @@
 """A caller's past and present buffers, and the lengths that say which of their rows a step fills."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from sennit.errors import InvalidArgumentError
 from sennit.ops.arrays import Tensor, floats, indices
@@ -87,12 +86,6 @@ def rotary_tables(cos_cache: Tensor, sin_cache: Tensor, head_size: int, length: 
     return cos, sin
 
 
-def require_separate(buffers: Iterable[Array]) -> None:
-    bounds = sorted(byte_bounds(buffer) for buffer in buffers if buffer.size)
-    if any(end > start for (_, end), (start, _) in itertools.pairwise(bounds)):
-        raise InvalidArgumentError("two cache buffers overlap; give each key and each value its own array")
-
-
 class BoundBuffer:
     """One layer's keys or values for one call. Making it checks everything and writes nothing.
 
@@ -141,11 +134,26 @@ class BoundBuffer:
                 raise InvalidArgumentError(
                     f"the present buffer of {name} is read-only or strided; expected a writable C-ordered array"
                 )
-        self._is_shared = self.present.__array_interface__ == self._past.__array_interface__
+        self._is_given = present is not None
+        self._is_shared = (
+            present is past or self.present.__array_interface__ == self._past.__array_interface__
+        )
 
-    @property
-    def buffers(self) -> tuple[Array, ...]:
-        return (self.present,) if self._is_shared else (self.present, self._past)
+    @staticmethod
+    def require_separate(buffers: Sequence["BoundBuffer"]) -> None:
+        """What is written may overlap nothing but its own past, and that only exactly."""
+        written = [buffer.present for buffer in buffers]
+        if len(written) > 2:  # then only neighbours in memory need comparing
+            written.sort(key=lambda array: array.ctypes.data)
+        read = [buffer._past for buffer in buffers if not buffer._is_shared]
+        given = [buffer.present for buffer in buffers if buffer._is_given]
+        if any(
+            np.may_share_memory(*pair)
+            for pair in (*itertools.pairwise(written), *itertools.product(given, read))
+        ):
+            raise InvalidArgumentError(
+                "two cache buffers overlap; give each key and each value its own array"
+            )
 
     def open(self) -> None:
         """Put the past tokens where the kernels will look for them: at their positions."""

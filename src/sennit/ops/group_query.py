@@ -6,7 +6,7 @@ from sennit import _native
 from sennit.errors import InvalidArgumentError
 from sennit.ops.arrays import Tensor, floats, indices, like, rows
 from sennit.ops.attention import MAX_HEAD_SIZE, MAX_HEADS, partials, per_head
-from sennit.ops.bound import BoundBuffer, Lengths, require_separate, rotary_tables
+from sennit.ops.bound import BoundBuffer, Lengths, rotary_tables
 from sennit.ops.runtime import one_step
 from sennit.plan.formats import FLOAT_TYPES, Array
 from sennit.validation import choice, integer, number, refuse
@@ -56,9 +56,7 @@ def group_query_attention(
     geometry = (lengths, (kv_heads, head_size), dtype, window if sliding_window_cache else 0)
     key_cache = BoundBuffer("past_key", past_key, present_key, *geometry)
     value_cache = BoundBuffer("past_value", past_value, present_value, *geometry)
-    for one, other in ((key_cache, value_cache), (value_cache, key_cache)):
-        for buffer in (*one.buffers[1:], *other.buffers):
-            require_separate((one.present, buffer))
+    BoundBuffer.require_separate((key_cache, value_cache))
     scoring = (
         number("scale", scale or head_size**-0.5, -3e38, 3e38),
         _native.Window(window),
@@ -81,7 +79,9 @@ def group_query_attention(
     key_cache.open()
     value_cache.open()
     if tokens := len(out):
-        queries, keys, values = (rows(_new_rows(x, is_new), tokens) for x in (queries, keys, values))
+        queries, keys, values = (
+            rows(x if tokens == is_new.size else x[is_new], tokens) for x in (queries, keys, values)
+        )
         with one_step(tokens) as (plan, batch):
             if table is not None:
                 both = np.concatenate((queries, keys), axis=1, dtype=np.float32)
@@ -141,12 +141,8 @@ def _split(query: Tensor, key: Tensor | None, value: Tensor | None, heads: int, 
     return [queries, *(other.astype(queries.dtype, copy=False) for other in others)]
 
 
-def _new_rows(array: Array, is_new: Array) -> Array:
-    return array if is_new.all() else array[is_new]
-
-
 def _padded(out: Array, is_new: Array) -> Array:
-    if is_new.all():
+    if len(out) == is_new.size:
         return out.reshape(*is_new.shape, -1)
     padded = np.zeros((*is_new.shape, out.shape[1]), out.dtype)
     padded[is_new] = out
