@@ -49,6 +49,7 @@ def describe(
     return {
         "model_type": config.model_type,
         "dtype": blueprint.weights.precision.weights.name,
+        "quantization": blueprint.weights.quantization,
         "max_model_len": context,
         "num_parameters": blueprint.weights.num_parameters,
         "weight_bytes": blueprint.weights.num_bytes,

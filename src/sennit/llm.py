@@ -83,6 +83,7 @@ class LLM:
         self.max_model_len = loaded.limits.max_model_len
         self.threads: int = loaded.runner.pool.threads
         self.dtype: str = loaded.weights.precision.weights.name
+        self.quantization: str | None = loaded.weights.quantization
         end_tokens = frozenset(
             token for token in end_token_ids(checkpoint, tokenizer) if token < self.vocab_size
         )

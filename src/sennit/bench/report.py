@@ -23,9 +23,9 @@ class Result:
     bytes_per_token: float
     flops_per_token: float
     read_bandwidth: float  # bytes a second
-    peak_flops: float
+    peak_flops: float | None  # None if quantised: the limit for floats says nothing of integer kernels
     bandwidth_share: float
-    compute_share: float
+    compute_share: float | None
     python_share: float | None
     op_seconds: dict[str, float] | None
 
@@ -36,6 +36,7 @@ class Report:
     cpu: str
     isa: str
     dtype: str
+    quantization: str | None
     threads: int
     results: dict[str, Result]
     skipped: dict[str, str]  # workload name -> reason
@@ -54,14 +55,14 @@ def run_benchmark(
     results, skipped = {}, {}
     for workload in workloads:
         with LLM(model, **_options_for(workload, llm_options)) as llm:
-            dtype, threads = llm.dtype, llm.threads
+            dtype, quantization, threads = llm.dtype, llm.quantization, llm.threads
             if workload.sequence_length > llm.max_model_len:
                 skipped[workload.name] = (
                     f"needs {workload.sequence_length} tokens, and the context holds {llm.max_model_len}"
                 )
             else:
                 results[workload.name] = _measure(llm, workload, repeats, profile)
-    return Report(model, cpu_name(), machine.isa(), dtype, threads, results, skipped)
+    return Report(model, cpu_name(), machine.isa(), dtype, quantization, threads, results, skipped)
 
 
 def _options_for(workload: Workload, llm_options: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,17 +80,19 @@ def _measure(llm: LLM, workload: Workload, repeats: int, profile: bool) -> Resul
         runs.append(measure.run(llm, workload))
         # A shared machine's limits drift, so they are measured next to each run.
         bandwidths.append(machine.read_bandwidth(llm.threads))
-        peaks.append(machine.peak_flops(llm.threads, llm.dtype))
+        if llm.quantization is None:
+            peaks.append(machine.peak_flops(llm.threads, llm.dtype))
     typical, demand = measure.median_run(runs), measure.demand(llm, workload)
+    peak_flops = median(peaks) if peaks else None
     return Result(
         tokens_per_second=typical.tokens_per_second,
         runs=[run.tokens_per_second for run in runs],
         bytes_per_token=demand.bytes_per_token,
         flops_per_token=demand.flops_per_token,
         read_bandwidth=median(bandwidths),
-        peak_flops=median(peaks),
+        peak_flops=peak_flops,
         bandwidth_share=typical.tokens_per_second * demand.bytes_per_token / median(bandwidths),
-        compute_share=typical.tokens_per_second * demand.flops_per_token / median(peaks),
+        compute_share=peak_flops and typical.tokens_per_second * demand.flops_per_token / peak_flops,
         python_share=typical.python_share,
         op_seconds=measure.profile(llm, workload) if profile else None,
     )

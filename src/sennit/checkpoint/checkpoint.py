@@ -9,6 +9,7 @@ from sennit.checkpoint import hub
 from sennit.checkpoint.config import Config
 from sennit.checkpoint.export import ExportConfig, is_export
 from sennit.checkpoint.files import read_json
+from sennit.checkpoint.quantized import SavedQuantization, list_quantized
 from sennit.checkpoint.tensor import TensorSource
 from sennit.checkpoint.weights import list_tensors, refuse_other_formats
 from sennit.errors import CheckpointError
@@ -46,7 +47,9 @@ class Checkpoint:
         return cls(name, folder.absolute(), _read_config(name, folder), generation_config)
 
     def tensors(self) -> dict[str, TensorSource]:
-        """Every stored tensor by name. Only the files' headers are read. An ONNX graph names its own."""
+        """Every stored tensor by name, not yet in memory. An ONNX graph names its own."""
+        if saved := SavedQuantization.of(self.config):
+            return list_quantized(self.folder, saved.quantization)
         return {} if isinstance(self.config, ExportConfig) else list_tensors(self.folder)
 
 
@@ -63,6 +66,8 @@ def _check_folder(folder: Path, config_only: bool) -> None:
 
 def _read_config(name: str, folder: Path) -> Config:
     config = Config(read_json(folder / hub.CONFIG_FILE))
+    if SavedQuantization.of(config):
+        return config
     for part in (config, config.text_config()):
         if (quantization := part.section("quantization_config")).raw:
             method = quantization.text("quant_method", "quant_algo", default="an unnamed method")

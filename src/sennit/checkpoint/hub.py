@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from sennit.checkpoint.files import one_line, read_json, read_text
+from sennit.checkpoint.quantized import MANIFEST_FILE, shard_names
 from sennit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, read_index, refuse_other_formats
 from sennit.errors import CheckpointError
 
@@ -66,6 +67,11 @@ def model_files(folder: Path) -> list[str]:
     return _small_files(present) + _weight_files(folder, present)
 
 
+def settings_files(folder: Path) -> list[str]:
+    """Those of `model_files` that aren't weights or a list of them."""
+    return _settings_files(_present_files(folder))
+
+
 def _download(repo: str, revision: str | None, config_only: bool) -> Path:
     from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
@@ -84,13 +90,19 @@ def _download(repo: str, revision: str | None, config_only: bool) -> Path:
     return folder
 
 
-def _small_files(names: Collection[str]) -> list[str]:
+def _settings_files(names: Collection[str]) -> list[str]:
     vocabulary = next((form for form in _VOCABULARIES if all(name in names for name in form)), ())
-    index = () if SINGLE_FILE in names else (INDEX_FILE,)
-    return [name for name in (*_SETTINGS, *vocabulary, *index) if name in names]
+    return [name for name in (*_SETTINGS, *vocabulary) if name in names]
+
+
+def _small_files(names: Collection[str]) -> list[str]:
+    lists = (MANIFEST_FILE,) if SINGLE_FILE in names else (MANIFEST_FILE, INDEX_FILE)
+    return _settings_files(names) + [name for name in lists if name in names]
 
 
 def _weight_files(folder: Path, names: Collection[str]) -> list[str]:
+    if MANIFEST_FILE in names:
+        return shard_names(folder)
     if SINGLE_FILE in names:
         return [SINGLE_FILE]
     return sorted(set(read_index(folder).values())) if INDEX_FILE in names else []

@@ -62,14 +62,14 @@ def read_index(folder: Path) -> dict[str, str]:
 
 def list_tensors(folder: Path) -> dict[str, TensorSource]:
     if (folder / SINGLE_FILE).exists():
-        return _list_file(folder / SINGLE_FILE)
+        return list_file(folder / SINGLE_FILE)
     if not (folder / INDEX_FILE).exists():
         raise CheckpointError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Download the weights.")
     index = read_index(folder)
     tensors: dict[str, TensorSource] = {}
     found_in: dict[str, str] = {}
     for shard in sorted(set(index.values())):
-        for name, tensor in _list_file(folder / shard).items():
+        for name, tensor in list_file(folder / shard).items():
             if name in tensors:
                 raise CheckpointError(
                     f"The tensor {name} is in both {found_in[name]} and {shard}; expected one copy. "
@@ -85,7 +85,7 @@ def list_tensors(folder: Path) -> dict[str, TensorSource]:
     return tensors
 
 
-def _list_file(path: Path) -> dict[str, TensorSource]:
+def list_file(path: Path) -> dict[str, TensorSource]:
     if not path.is_file():
         raise CheckpointError(f"The weights file {path} is missing. Download it again.")
     try:
@@ -100,6 +100,13 @@ def _list_file(path: Path) -> dict[str, TensorSource]:
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
+        # Older exports don't say so in config.json.
+        if name.endswith(".qweight") or entry["dtype"].startswith("F8"):
+            method = "GPTQ or AWQ" if name.endswith(".qweight") else f"FP8 ({entry['dtype']})"
+            raise CheckpointError(
+                f"The tensor {name} in {path} is quantized with {method}; expected BF16, F16 or F32. "
+                "Use the unquantized model."
+            )
         if (dtype := _DTYPES.get(entry["dtype"])) is None:
             raise CheckpointError(
                 f"The tensor {name} in {path} is {entry['dtype']}; expected BF16, F16 or F32. "

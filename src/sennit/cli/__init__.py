@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sennit.cli import batch, bench, chat, extract, generate, info, serve
+from sennit.cli import batch, bench, chat, extract, generate, info, quantize, serve
 from sennit.cli.options import expand_flag_groups
 from sennit.cli.streams import print_error
 from sennit.errors import SennitError
@@ -19,6 +19,7 @@ for command in (
     serve.serve,
     batch.batch,
     extract.extract,
+    quantize.quantize,
     info.info,
     bench.bench,
 ):

@@ -36,13 +36,16 @@ def bench(
 
 
 def _print_report(report: "Report") -> None:
-    print(f"{report.model} in {report.dtype}: {report.threads} threads of {report.cpu}, {report.isa}\n")
+    form = report.quantization or report.dtype
+    print(f"{report.model} in {form}: {report.threads} threads of {report.cpu}, {report.isa}\n")
     rows = [
         [
             name,
             f"{result.tokens_per_second:,.1f}",
             f"{result.bandwidth_share:.0%} of {result.read_bandwidth / 1e9:.1f} GB/s",
-            f"{result.compute_share:.0%} of {result.peak_flops / 1e9:,.0f} GFLOP/s",
+            f"{result.tokens_per_second * result.flops_per_token / 1e9:,.0f} GOP/s"
+            if result.peak_flops is None
+            else f"{result.compute_share:.0%} of {result.peak_flops / 1e9:,.0f} GFLOP/s",
             "" if result.python_share is None else f"{result.python_share:.1%}",
         ]
         for name, result in report.results.items()

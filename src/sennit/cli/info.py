@@ -44,9 +44,9 @@ def info(
 def _model_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Model", f"{facts['model']} ({facts['model_type']})"
     yield "Parameters", f"{facts['num_parameters']:,}"
-    yield "Weights", f"{_size(facts['weight_bytes'])} in {facts['dtype']}"
+    yield "Weights", f"{format_size(facts['weight_bytes'])} in {facts['quantization'] or facts['dtype']}"
     yield "Context", f"{facts['max_model_len']:,} tokens"
-    yield "Cache budget", _size(facts["cache_budget_bytes"])
+    yield "Cache budget", format_size(facts["cache_budget_bytes"])
     for group in facts["cache_groups"]:
         layers = f"{group['layers']} layer{'s' * (group['layers'] > 1)}"
         yield "Cache group", f"{group['kind']}, {layers}: {_cache_sizes(group)}"
@@ -56,11 +56,11 @@ def _model_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _cache_sizes(facts: dict[str, Any]) -> str:
-    per_token = f"{_size(facts['bytes_per_token'])} a token, " if facts["bytes_per_token"] else ""
-    return f"{per_token}{_size(facts['bytes_per_sequence'])} a sequence"
+    per_token = f"{format_size(facts['bytes_per_token'])} a token, " if facts["bytes_per_token"] else ""
+    return f"{per_token}{format_size(facts['bytes_per_sequence'])} a sequence"
 
 
-def _size(num_bytes: int) -> str:
+def format_size(num_bytes: int) -> str:
     for unit, unit_bytes in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if num_bytes >= unit_bytes:
             return f"{num_bytes / unit_bytes:.1f} {unit}"

@@ -13,6 +13,7 @@ from sennit.cache.pool import Budget
 from sennit.cache.specs import CacheLayout
 from sennit.checkpoint import Config, TensorSource
 from sennit.checkpoint.export import ExportConfig
+from sennit.checkpoint.quantized import SavedQuantization
 from sennit.engine.options import EngineOptions
 from sennit.errors import InvalidArgumentError
 from sennit.models import open_model
@@ -66,6 +67,17 @@ def _choose_precision(dtype: str, config: Config, tensors: Mapping[str, TensorSo
     return Precision(stored, stored, as_stored=True)
 
 
+def _saved_precision(saved: SavedQuantization, options: EngineOptions) -> Precision:
+    if options.quantization not in (None, saved.quantization):
+        raise InvalidArgumentError(
+            f"quantization is {options.quantization!r}, but the model is saved in {saved.quantization}; "
+            "leave it out, or use the original model",
+            "quantization",
+        )
+    dtype = DType[saved.dtype if options.dtype == "auto" else options.dtype]
+    return Precision(dtype, dtype, options.dtype == "auto", DType[saved.quantization])
+
+
 class Blueprint:
     def __init__(
         self, config: Config, stored: Mapping[str, TensorSource], options: EngineOptions, kernels: Kernels
@@ -76,12 +88,15 @@ class Blueprint:
             raise InvalidArgumentError(
                 f"max_model_len is {options.max_model_len}; the model's context is {self.model.max_positions} tokens"
             )
-        self.tensors = self.model.canonical(stored)
-        precision = replace(
-            _choose_precision(options.dtype, self.model.config, self.tensors),
-            quantization=DType[options.quantization] if options.quantization else None,
-            quantized_kv=options.kv_cache_dtype == "int8",
-        )
+        if saved := SavedQuantization.of(config):
+            self.tensors, precision = dict(stored), _saved_precision(saved, options)
+        else:
+            self.tensors = self.model.canonical(stored)
+            precision = replace(
+                _choose_precision(options.dtype, self.model.config, self.tensors),
+                quantization=DType[options.quantization] if options.quantization else None,
+            )
+        precision = replace(precision, quantized_kv=options.kv_cache_dtype == "int8")
         self.weights = Weights(kernels, precision, self.tensors)
         self.layout = CacheLayout()
         self.model.declare(Scope(self.weights, self.layout))

@@ -54,15 +54,24 @@ def design(config: Config, stored: Mapping[str, TensorSource], options: EngineOp
         raise CheckpointError(f"the config describes a model that can't be built: {reason}") from error
 
 
-def load_model(config: Config, stored: Mapping[str, TensorSource], options: EngineOptions) -> LoadedModel:
+def prepare(config: Config, stored: Mapping[str, TensorSource], options: EngineOptions) -> Blueprint:
+    """A design whose weights are complete, fit in memory and are ready to be filled."""
     blueprint = design(config, stored, options)
     weights, decoder = blueprint.weights, blueprint.model
     if options.load_format != "dummy":
         weights.check(blueprint.tensors)
     if weights.num_bytes > (available := system.available_memory()):
         raise CheckpointError(
-            f"the weights need {weights.num_bytes} bytes and {available} are available; free memory or use a smaller dtype"
+            f"the weights need {weights.num_bytes} bytes and {available} are available; free memory, or use a smaller dtype or quantization"
         )
+    if weights.precision.quantization:
+        weights.calibrate = partial(measure_importance, decoder, blueprint.layout, weights.kernels)
+    return blueprint
+
+
+def load_model(config: Config, stored: Mapping[str, TensorSource], options: EngineOptions) -> LoadedModel:
+    blueprint = prepare(config, stored, options)
+    weights, decoder = blueprint.weights, blueprint.model
     limits = blueprint.limits()
     try:
         cache = CacheManager(blueprint.layout, limits.budget_bytes)
@@ -80,8 +89,6 @@ def load_model(config: Config, stored: Mapping[str, TensorSource], options: Engi
         ) from None
     except ValueError as error:
         raise CheckpointError(f"the model can't be run: {error}") from error
-    if options.quantization:
-        weights.calibrate = partial(measure_importance, decoder, blueprint.layout, weights.kernels)
     if options.load_format == "dummy":
         weights.load_random(runner.pool)
     else:

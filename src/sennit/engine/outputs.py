@@ -38,6 +38,11 @@ class LogprobRow(Mapping[int, Logprob]):
         """The top tokens that were asked for, likeliest first; or all tokens, by id."""
         return list(zip(self._others(), self._values[1:].tolist(), strict=True))
 
+    @property
+    def top_logprobs(self) -> NDArray[np.float32]:
+        """The logprobs of `top`, as an array."""
+        return self._values[1:]
+
     def __getitem__(self, token_id: int) -> Logprob:
         if token_id == self._ids[0]:
             value, rank = self._values[0], int(self._ids[1])

@@ -8,6 +8,7 @@ import numpy as np
 from sennit import _native
 from sennit._native import Kernels, Matrix, ThreadPool
 from sennit.checkpoint import TensorSource
+from sennit.checkpoint.quantized import QuantizedSource
 from sennit.plan.blocks import Blocks
 from sennit.plan.formats import QUANTIZED_TYPES, Array, carried
 
@@ -22,6 +23,7 @@ class Packer:
     pool: ThreadPool
     importance: Mapping[Matrix, Array] = field(default_factory=dict)  # of each input, when quantising
     search: bool = True  # for the best scales
+    kept: list[Blocks] | None = None  # receives each slice that is quantised
 
     def pack(
         self, source: TensorSource, matrix: Matrix, group: int = 0, first: int = 0, up: bool = False
@@ -29,11 +31,13 @@ class Packer:
         """Write the rows of `source` into the matrix, from output `first` on."""
         height = max(SLICE_BYTES // (matrix.inputs * source.dtype.itemsize * _PANEL_ROWS), 2) * _PANEL_ROWS
         for row in range(0, source.shape[0], height):
-            rows = source.read(row, row + height)
-            if matrix.dtype in QUANTIZED_TYPES:
-                self.pack_blocks(self.quantize(rows, matrix), matrix, group, first + row, up)
+            span, place = (row, row + height), (matrix, group, first + row, up)
+            if matrix.dtype not in QUANTIZED_TYPES:
+                self._run(_native.Plan.pack, carried(source.read(*span)), *place)
+            elif isinstance(source, QuantizedSource):
+                self.pack_blocks(Blocks(*source.read_blocks(*span)), *place)
             else:
-                self._run(_native.Plan.pack, carried(rows), matrix, group, first + row, up)
+                self.pack_blocks(self.quantize(source.read(*span), matrix), *place)
 
     def pack_blocks(
         self, blocks: Blocks, matrix: Matrix, group: int = 0, first: int = 0, up: bool = False
@@ -56,6 +60,8 @@ class Packer:
             self.importance.get(matrix),
             self.search,
         )
+        if self.kept is not None:
+            self.kept.append(blocks)
         return blocks
 
     def _run(self, op: Callable[..., None], *arguments: object) -> None:

@@ -1,21 +1,25 @@
 """The tensors that a model declares, and filling them from a checkpoint."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from sennit._native import DType, Kernels, Matrix, ThreadPool
 from sennit.checkpoint import TensorSource
+from sennit.checkpoint.quantized import QuantizedSource
 from sennit.errors import CheckpointError
 from sennit.plan.arena import Arena
-from sennit.plan.formats import FLOAT_TYPES, Array, Precision
+from sennit.plan.blocks import Blocks
+from sennit.plan.formats import FLOAT_TYPES, QUANTIZED_TYPES, Array, Precision
 from sennit.plan.packer import SLICE_BYTES, Packer
 
 _EXPONENT_BITS = {DType.float32: 0x7F800000, DType.bfloat16: 0x7F80, DType.float16: 0x7C00}
 
 
+# It packs the rows in order.
 Fill = Callable[[TensorSource, Packer], None]
 
 
@@ -30,7 +34,7 @@ def _listed(names: Iterable[str]) -> str:
     return f"{first!r} and {len(rest)} more" if rest else repr(first)
 
 
-def check_finite(tensors: Mapping[str, TensorSource]) -> None:
+def check_finite(tensors: Mapping[str, TensorSource], outcome: str = "the old weights stay") -> None:
     """Reads the bits, since NumPy's own test is slow for 16-bit floats: no exponent may be all ones."""
     for name, source in tensors.items():
         bits = np.dtype(f"u{source.dtype.itemsize}")
@@ -38,7 +42,7 @@ def check_finite(tensors: Mapping[str, TensorSource]) -> None:
         height = max(SLICE_BYTES // (math.prod(source.shape[1:]) * bits.itemsize * 8), 1)
         for row in range(0, source.shape[0], height):
             if (source.read(row, row + height).view(bits) & exponent).max() == exponent:
-                raise CheckpointError(f"weight {name!r} holds NaN or infinity; the old weights stay")
+                raise CheckpointError(f"weight {name!r} holds NaN or infinity; {outcome}")
 
 
 class Weights:
@@ -54,6 +58,7 @@ class Weights:
         self._stored = {name: FLOAT_TYPES.get(source.dtype) for name, source in stored.items()}
         self._slots: dict[str, _Slot] = {}
         self._arena = Arena()
+        self._quantized_bytes: Counter[DType] = Counter()
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -62,6 +67,11 @@ class Weights:
     @property
     def num_parameters(self) -> int:
         return sum(math.prod(slot.shape) for slot in self._slots.values())
+
+    @property
+    def quantization(self) -> str | None:
+        """The commonest integer type of the matrices. An ONNX graph brings its own, and may mix them."""
+        return next((dtype.name for dtype, _ in self._quantized_bytes.most_common(1)), None)
 
     def matrix_dtype(self, names: Iterable[str]) -> DType:
         """The type to hold these tensors in, as one matrix."""
@@ -85,6 +95,8 @@ class Weights:
     ) -> Matrix:
         matrix = Matrix(self.kernels, dtype, outputs, inputs, groups, gated, wide)
         matrix.attach(self._take(matrix.nbytes))
+        if dtype in QUANTIZED_TYPES:
+            self._quantized_bytes[dtype] += matrix.nbytes
         return matrix
 
     def new_floats(self, *shape: int) -> Array:
@@ -113,10 +125,18 @@ class Weights:
 
     def load(self, tensors: Mapping[str, TensorSource], pool: ThreadPool) -> None:
         """Fill checked tensors in place, so that a recorded plan stays valid."""
-        if self.calibrate is not None and tensors.keys() == self._slots.keys():
-            self._fill(tensors, Packer(self.kernels, pool, search=False))
-            self._importance = self.calibrate(pool)
+        self._weigh_inputs(tensors, pool)
         self._fill(tensors, Packer(self.kernels, pool, self._importance))
+
+    def quantize(
+        self, tensors: Mapping[str, TensorSource], pool: ThreadPool
+    ) -> Iterator[tuple[str, list[Blocks]]]:
+        """Like `load`, and yields each tensor's name and slices. One that stays in floats has none."""
+        self._weigh_inputs(tensors, pool)
+        for name, slot in self._slots.items():
+            slices: list[Blocks] = []
+            slot.fill(tensors[name], Packer(self.kernels, pool, self._importance, kept=slices))
+            yield name, slices
 
     def load_random(self, pool: ThreadPool) -> None:
         """Fill everything with small seeded values, for timing a config without its weights."""
@@ -125,6 +145,13 @@ class Weights:
             values = (generator.random(slot.shape, dtype=np.float32) - 0.5) * 0.07
             source = TensorSource.from_array(values + 1 if "norm" in name else values)
             slot.fill(source, Packer(self.kernels, pool, search=False))
+
+    def _weigh_inputs(self, tensors: Mapping[str, TensorSource], pool: ThreadPool) -> None:
+        """Only a whole model in floats is measured. Anything else keeps the importance that there is."""
+        is_saved = any(isinstance(source, QuantizedSource) for source in tensors.values())
+        if self.calibrate is not None and tensors.keys() == self._slots.keys() and not is_saved:
+            self._fill(tensors, Packer(self.kernels, pool, search=False))
+            self._importance = self.calibrate(pool)
 
     def _fill(self, tensors: Mapping[str, TensorSource], packer: Packer) -> None:
         for name, source in tensors.items():

@@ -1,0 +1,6 @@
+"""Saving a quantised model, and measuring what quantising cost it."""
+
+from sennit.quantize.quality import Agreement, measure_agreement, read_sample
+from sennit.quantize.save import save_quantized
+
+__all__ = ["Agreement", "measure_agreement", "read_sample", "save_quantized"]
