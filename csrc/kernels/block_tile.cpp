@@ -28,11 +28,6 @@ struct BlockTile {
   int slowdown;
 };
 
-template <int kVectors>
-SENNIT_INLINE void load_zeros(const Byte* source, Words (&zeros)[kVectors]) {
-  unroll<kVectors>(SENNIT_UNROLLED(v) { zeros[v] = widen_bytes(load<Bytes>(source + v * kLanes)); });
-}
-
 // One block's integer sums for kVectors vectors of outputs. `x` points at the headers.
 template <DType kWeights, Product kProduct, int kRows, int kVectors>
 SENNIT_INLINE void sum_block(RowCursor<kRows> x, const Byte* codes, const Byte* zero_bytes,
@@ -40,14 +35,13 @@ SENNIT_INLINE void sum_block(RowCursor<kRows> x, const Byte* codes, const Byte* 
   constexpr bool kIsInt4 = kWeights == DType::kInt4;
   constexpr int kWordBytes = 4 * kPanel;
   unroll<kRows>(SENNIT_UNROLLED(r) {
-    const Ints start = kProduct == Product::kNibbles ? Ints{} : Ints{} + load<InputHeader>(x[r]).start;
+    const Ints start = kProduct == Product::kNibbles ? Ints{} : Ints{} + load<int32_t>(x[r] + offsetof(InputHeader, start));
     unroll<kVectors>(SENNIT_UNROLLED(v) { sums[r][v] = start; });
   });
   // Outside kNibbles a 4-bit code becomes the byte 8 * code - zero + 128, and goes on as in int8.
   Words offsets[kVectors] = {};
   if constexpr (kIsInt4 && kProduct != Product::kNibbles) {
-    load_zeros(zero_bytes, offsets);
-    unroll<kVectors>(SENNIT_UNROLLED(v) { offsets[v] = (128 - offsets[v]) * 0x01010101; });
+    unroll<kVectors>(SENNIT_UNROLLED(v) { offsets[v] = (128 - widen_bytes(load<Bytes>(zero_bytes + v * kLanes))) * 0x01010101; });
   }
   const auto add_products = [&](int offset, auto load_weights) __attribute__((always_inline)) {
     Words w[kVectors];
@@ -61,11 +55,11 @@ SENNIT_INLINE void sum_block(RowCursor<kRows> x, const Byte* codes, const Byte* 
           sum = dot_bytes(w[v], inputs, sum);
         } else if constexpr (kProduct == Product::kNibbles) {
           // 16 products of at most 15 * 127 fit 16 bits.
-          sum = (Ints)((Shorts)sum + multiply_byte_pairs(w[v], inputs));
+          sum = dot_byte_pairs(w[v], inputs, sum);
         } else {
-          sum += multiply_short_pairs(w[v], inputs);
+          sum = dot_short_pairs(w[v], inputs, sum);
         }
-        pin(sum);
+        
       });
     });
   };
@@ -91,13 +85,24 @@ SENNIT_INLINE void sum_block(RowCursor<kRows> x, const Byte* codes, const Byte* 
   }
 }
 
+SENNIT_INLINE Words input_sum(const Byte* header) { return Words{} + load<uint32_t>(header + offsetof(InputHeader, sum)); }
+
+// Corrects one vector of int8 sums, which took every zero for 128.
+template <int kRows, int kVectors>
+SENNIT_INLINE void subtract_zeros(const RowCursor<kRows>& x, const Byte* zero_bytes, Ints (&sums)[kRows][kVectors], int v) {
+  const Words excess = (widen_bytes(load<Bytes>(zero_bytes)) - 128) & 0xFFFF;
+  unroll<kRows>(SENNIT_UNROLLED(r) { sums[r][v] -= multiply_short_pairs(excess, input_sum(x[r])); });
+}
+
 // The float sums live in `out`, which leaves all accumulators to the integer ones.
 template <DType kWeights, Product kProduct, int kRows>
 void multiply_rows(const BlockTile& tile) {
   constexpr int kVectors = vectors_per_pass(kRows, kPanel);
-  const Matrix matrix = tile.matrix;
+  constexpr int kCodeBytes = kBlockInputs * kPanel / (kWeights == DType::kInt4 ? 2 : 1);
+  const Matrix& matrix = tile.matrix;
+  const bool wide = matrix.wide;
   const int64_t block_bytes = matrix.block_bytes(), ahead_step = ceil_div(block_bytes, tile.slowdown);
-  const int code_bytes = matrix.code_bytes(), zeros_offset = matrix.zeros_offset();
+  const int zeros_offset = matrix.zeros_offset();
   const Byte *ahead = tile.panel + tile.ahead, *fetched = ahead;
   float* const out = tile.out;
   for (int i = 0; i < kRows * kPanel; i += kLanes) store(out + i, Vec{});
@@ -112,23 +117,19 @@ void multiply_rows(const BlockTile& tile) {
       const Byte* zero_bytes = block + zeros_offset + column;
       sum_block<kWeights, kProduct>(x, block + 4 * column, zero_bytes, sums);
       unroll<kVectors>(SENNIT_UNROLLED(v) {
+        if (kWeights == DType::kInt8 && wide) subtract_zeros(x, zero_bytes + v * kLanes, sums, v);
         const int first = column + v * kLanes;
-        if (kProduct == Product::kNibbles || (kWeights == DType::kInt8 && matrix.wide)) {
-          const Words zeros = widen_bytes(load<Bytes>(zero_bytes + v * kLanes));
-          unroll<kRows>(SENNIT_UNROLLED(r) {
-            const Words sum = Words{} + uint32_t(load<InputHeader>(x[r]).sum);
-            if constexpr (kProduct == Product::kNibbles) {
-              sums[r][v] = multiply_short_pairs((Words)sums[r][v], Words{} + 0x00080008) -
-                           multiply_short_pairs(zeros, sum);
-            } else {
-              sums[r][v] -= multiply_short_pairs((zeros - 128) & 0xFFFF, sum);
-            }
-          });
-        }
-        const Vec scales = load_as(block + code_bytes, matrix.scale_dtype(), first);
+        const Byte* scale_bytes = block + kCodeBytes;
+        const Vec scales = wide ? load(scale_bytes + 4 * first) : widen_f16(load<Halves>(scale_bytes + 2 * first));
+        const Words zeros = kProduct == Product::kNibbles ? widen_bytes(load<Bytes>(zero_bytes + v * kLanes)) : Words{};
         unroll<kRows>(SENNIT_UNROLLED(r) {
+          Ints sum = sums[r][v];
+          if constexpr (kProduct == Product::kNibbles) {
+            sum = multiply_short_pairs((Words)sum, Words{} + 0x00080008) - multiply_short_pairs(zeros, input_sum(x[r]));
+          }
+          
           float* total = out + r * kPanel + first;
-          store(total, fma(to_floats(sums[r][v]), scales * load<InputHeader>(x[r]).scale, load(total)));
+          store(total, fma(to_floats(sum), scales * load<float>(x[r] + offsetof(InputHeader, scale)), load(total)));
         });
       });
     }

@@ -31,9 +31,17 @@ SENNIT_INLINE Ints dot_bytes(Words weights, Words x, Ints sum) {
   return sum;
 }
 
+// Each is one statement, or GCC regroups the additions and spills the sums. Byte pairs add up in 16 bits.
 inline constexpr bool kHasBytePairs = true;
-SENNIT_INLINE Shorts multiply_byte_pairs(Words weights, Words x) {
-  return (Shorts)_mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
+SENNIT_INLINE Ints dot_byte_pairs(Words weights, Words x, Ints sum) {
+  Ints product;
+  asm volatile("vpmaddubsw %3, %2, %1\nvpaddw %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(weights), "x"(x));
+  return sum;
+}
+SENNIT_INLINE Ints dot_short_pairs(Words a, Words b, Ints sum) {
+  Ints product;
+  asm volatile("vpmaddwd %3, %2, %1\nvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
+  return sum;
 }
 SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
   return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
@@ -46,7 +54,5 @@ SENNIT_INLINE Bytes narrow_bytes(Words words) {
   return (Bytes)_mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1))[0];
 }
 
-// Holds a sum in its register, where GCC would regroup integer additions and spill.
-SENNIT_INLINE void pin(Ints& sum) { asm("" : "+x"(sum)); }
 
 }  // namespace sennit::SENNIT_ISA

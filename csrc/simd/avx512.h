@@ -40,9 +40,17 @@ SENNIT_INLINE Ints dot_bytes(Words weights, Words x, Ints sum) {
   return sum;
 }
 
+// Each is one statement, or GCC regroups the additions and spills the sums. Byte pairs add up in 16 bits.
 inline constexpr bool kHasBytePairs = true;
-SENNIT_INLINE Shorts multiply_byte_pairs(Words weights, Words x) {
-  return (Shorts)_mm512_maddubs_epi16((__m512i)weights, (__m512i)x);
+SENNIT_INLINE Ints dot_byte_pairs(Words weights, Words x, Ints sum) {
+  Ints product;
+  asm volatile("vpmaddubsw %3, %2, %1\nvpaddw %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(weights), "v"(x));
+  return sum;
+}
+SENNIT_INLINE Ints dot_short_pairs(Words a, Words b, Ints sum) {
+  Ints product;
+  asm volatile("vpmaddwd %3, %2, %1\nvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
+  return sum;
 }
 SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
   return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
@@ -50,7 +58,5 @@ SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
 SENNIT_INLINE Words widen_bytes(Bytes bytes) { return (Words)_mm512_maskz_cvtepu8_epi32(-1, (__m128i)bytes); }
 SENNIT_INLINE Bytes narrow_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
 
-// Holds a sum in its register, where GCC would regroup integer additions and spill.
-SENNIT_INLINE void pin(Ints& sum) { asm("" : "+v"(sum)); }
 
 }  // namespace sennit::SENNIT_ISA

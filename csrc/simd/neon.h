@@ -51,10 +51,9 @@ SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
   const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
   return (Ints)vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
 }
+SENNIT_INLINE Ints dot_short_pairs(Words a, Words b, Ints sum) { return sum + multiply_short_pairs(a, b); }
 SENNIT_INLINE Words widen_bytes(Bytes bytes) { return __builtin_convertvector(bytes, Words); }
 SENNIT_INLINE Bytes narrow_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
 
-// Holds a sum in its register, where GCC would regroup integer additions and spill.
-SENNIT_INLINE void pin(Ints& sum) { asm("" : "+w"(sum)); }
 
 }  // namespace sennit::SENNIT_ISA

@@ -52,8 +52,8 @@ inline constexpr bool kHasBytePairs = false;
 SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
   return ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
 }
+SENNIT_INLINE Ints dot_short_pairs(Words a, Words b, Ints sum) { return sum + multiply_short_pairs(a, b); }
 SENNIT_INLINE Words widen_bytes(Bytes bytes) { return __builtin_convertvector(bytes, Words); }
 SENNIT_INLINE Bytes narrow_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
-SENNIT_INLINE void pin(Ints&) {}
 
 }  // namespace sennit::SENNIT_ISA
