@@ -1,12 +1,17 @@
 """Driving an engine step by step, which the public interface doesn't allow."""
 
-from collections import deque
+from collections import Counter, deque
 
 from sennit import HiddenStatesParams, SamplingParams
+from sennit.cache.manager import sequence_bytes
+from sennit.cache.pool import Budget
+from sennit.engine.speculation import MAX_DRAFT_TOKENS
 from tests.support.families import VOCAB_SIZE
+from tests.support.logprobs import bits
 
 MAX_PROMPT_TOKENS, MAX_REPLY_TOKENS = 130, 30
 MAX_STEP_TOKENS = 48
+EVERY_DRAFT_LENGTH = set(range(MAX_DRAFT_TOKENS + 1))
 _MAX_STEPS = 20_000
 
 
@@ -17,6 +22,24 @@ def on_engine(llm, script):
 
 def make_request(llm, tokens, params):
     return llm._intake.request(llm._intake.prompt(tokens), params)
+
+
+def budget_for(llm, num_tokens):
+    layout = on_engine(llm, lambda core: core.model.cache.layout)
+    return sequence_bytes(layout, Budget(1), num_tokens, MAX_STEP_TOKENS)
+
+
+def assert_same_start(output, expected):
+    """All that `output` holds is in `expected`, and all of `expected` unless it was aborted."""
+    for sample, solo in zip(output.outputs, expected.outputs, strict=True):
+        length = len(sample.token_ids) if sample.finish_reason == "abort" else None
+        assert sample.token_ids == solo.token_ids[:length]
+        assert bits(sample.logprobs) == bits(solo.logprobs[:length])
+        if output.finished and solo.hidden_states is not None:
+            assert sample.hidden_states.tobytes() == solo.hidden_states.tobytes()
+    if expected.prompt_logprobs is not None:
+        length = None if output.finished else len(output.prompt_logprobs)
+        assert bits(output.prompt_logprobs[1:]) == bits(expected.prompt_logprobs[1:length])
 
 
 def random_jobs(rng, count):
@@ -68,3 +91,54 @@ def assert_nothing_is_held(core):
     cache.evict_all()
     assert not any(pool.num_live for pool in cache.budget.pools)
     assert cache.budget.live_slabs == 0
+
+
+class ScriptedDrafts:
+    """A proposer that knows the replies, and goes wrong after each number of tokens in turn."""
+
+    def __init__(self, outputs=()):
+        self.texts = [out.prompt_token_ids + sample.token_ids for out in outputs for sample in out.outputs]
+        self.verified = Counter()  # steps, by the tokens drafted and accepted
+        self.num_plain_steps = 0  # that came straight after an accepted draft
+
+    @property
+    def accepted_lengths(self):
+        return {accepted for drafted, accepted in self.verified if drafted}
+
+    def choose(self, context):
+        """How many tokens to get right: the length that has happened least. None drafts nothing."""
+        counts = Counter()
+        for (drafted, accepted), count in self.verified.items():
+            counts[accepted] += count if drafted else 0
+        if context.state.get("has_accepted") and self.num_plain_steps < counts[1]:
+            return None
+        return min(range(context.limit, -1, -1), key=counts.__getitem__)
+
+    def propose(self, context):
+        known, num_right = context.token_ids, self.choose(context)
+        text = next((text for text in self.texts if text[: len(known)] == known), known)
+        draft = [] if num_right is None else text[len(known) :][: context.limit]
+        if draft and num_right < len(draft):
+            draft[num_right] = (draft[num_right] + 1) % VOCAB_SIZE
+        context.state["has_accepted"] = bool(draft and num_right)
+        return draft
+
+    def attach(self, llm):
+        """Watch the steps of the LLM that has this proposer, and switch off its adaptive draft length."""
+        speculator = on_engine(llm, lambda core: core._speculator)
+        observe, has_accepted = speculator.observe, set()
+
+        def watch(chunk):
+            self.verified[len(chunk.draft), chunk.num_accepted] += 1
+            self.num_plain_steps += chunk.lease in has_accepted and not chunk.draft
+            (has_accepted.add if chunk.num_accepted else has_accepted.discard)(chunk.lease)
+            observe(chunk)
+
+        speculator.observe = watch
+        speculator._least_chance = lambda num_rows: 1e-300
+        return llm
+
+
+class RightDrafts(ScriptedDrafts):
+    def choose(self, context):
+        return context.limit

@@ -86,7 +86,7 @@ class EngineOptions:
             "max_num_batched_tokens", self.max_num_batched_tokens, 1, MAX_STEP_TOKENS
         )
         check.flag("enable_prefix_caching", self.enable_prefix_caching)
-        if not isinstance(self.speculation, bool | Proposer):
+        if not isinstance(self.speculation, bool | Proposer) or isinstance(self.speculation, type):
             raise check.refuse(
                 "speculation", self.speculation, "True, False or an object with propose(context)"
             )

@@ -13,6 +13,8 @@ _NUM_CHARACTERS = 0x110000
 class DraftContext:
     """One sequence, as a proposer sees it. The same object returns at each step."""
 
+    request_id: str
+    index: int  # of the sample. A `RowsHeader` has both too, so a draft head can find its hidden states.
     token_ids: list[int]  # the prompt and the reply so far
     limit: int = 0  # the most tokens that this step would verify
     state: dict[str, Any] = field(default_factory=dict)  # the proposer's own
@@ -21,7 +23,7 @@ class DraftContext:
 @runtime_checkable
 class Proposer(Protocol):
     def propose(self, context: DraftContext) -> Sequence[int]:
-        """Tokens that may come next, or none. It runs on the engine's thread, so it must be quick."""
+        """Tokens that may come next, or []. It runs on the engine's thread: be quick, and call no LLM."""
 
 
 class PromptLookup:

@@ -3,6 +3,7 @@
 import logging
 import math
 import operator
+import traceback
 from dataclasses import dataclass
 from itertools import islice
 from weakref import WeakKeyDictionary, WeakSet
@@ -38,11 +39,11 @@ class _Record:
 
 class Speculator:
     def __init__(
-        self, proposer: Proposer, cache: CacheManager, work: Work, vocab_size: int, context: int
+        self, proposer: Proposer, cache: CacheManager, work: Work, vocab_size: int, max_model_len: int
     ) -> None:
         self.num_drafted = self.num_accepted = 0
         self._proposer, self._cache = proposer, cache
-        self._vocab_size, self._max_model_len = vocab_size, context
+        self._vocab_size, self._max_model_len = vocab_size, max_model_len
         # Another row reads other experts, so that share of the weights isn't free for it.
         self._routed_share = work.routed_bytes / work.weight_bytes
         self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
@@ -51,9 +52,7 @@ class Speculator:
     def draft(self, chunks: list[Chunk], max_tokens: int) -> None:
         """Give decoding chunks their drafts, from the rows and the memory that the step has to spare."""
         num_rows = sum(chunk.end - chunk.start for chunk in chunks)
-        chance = _BASE_CHANCE + _CHANCE_PER_SEQUENCE * num_rows
-        chance += self._routed_share * (1 - chance)
-        if chance >= 1:
+        if (chance := self._least_chance(num_rows)) >= 1:
             return
         spare = min(max_tokens - num_rows, MAX_DRAFT_ROWS)
         for chunk in chunks:
@@ -64,7 +63,8 @@ class Speculator:
             if room <= 0 or not sequence.is_decoding or request in self._barred:
                 continue
             if (record := self._records.get(sequence)) is None:
-                record = self._records[sequence] = _Record(DraftContext(list(sequence.tokens)))
+                context = DraftContext(request.output.request_id, sequence.output.index, [])
+                record = self._records[sequence] = _Record(context)
             length = min(room, record.draft_length(chance))
             draft = self._propose(sequence, record.context, max(length, 1))
             record.guess = draft[0] if draft else None
@@ -84,6 +84,10 @@ class Speculator:
         self.num_drafted += len(chunk.draft)
         self.num_accepted += chunk.num_accepted
 
+    def _least_chance(self, num_rows: int) -> float:
+        chance = _BASE_CHANCE + _CHANCE_PER_SEQUENCE * num_rows
+        return chance + self._routed_share * (1 - chance)
+
     def _propose(self, sequence: Sequence, context: DraftContext, limit: int) -> list[int]:
         room = self._max_model_len - len(sequence.tokens)
         try:
@@ -93,8 +97,12 @@ class Speculator:
             draft = [operator.index(token) for token in islice(self._proposer.propose(context), room + 1)]
             if len(draft) > room or not all(0 <= token < self._vocab_size for token in draft):
                 raise ValueError(f"its draft {draft!r:.60} leaves the vocabulary or the context")
-        except Exception as error:
-            _log.warning("the proposer failed, so this request goes on without drafts: %r", error)
+        except BaseException as error:  # even SystemExit, which would stop the engine for all requests
+            _log.warning(
+                "the proposer failed, so request %s goes on without drafts: %s",
+                sequence.request.output.request_id,
+                traceback.format_exception_only(error)[-1].strip(),
+            )
             self._barred.add(sequence.request)
             return []
         return draft[:limit]
