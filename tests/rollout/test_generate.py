@@ -178,7 +178,7 @@ def test_arguments_of_the_wrong_kind_are_named(rollout):
         (lambda: open_rollout("a/model"), "model is"),
         (lambda: Rollout(reference(), None), "tokenizer is"),
         (lambda: open_rollout(reference(), gpu_memory_utilization=0.5), "use cache_memory"),
-        (lambda: open_rollout(reference(), speculation="ngram"), "speculation is"),
+        (lambda: open_rollout(reference(), speculation=True), "speculation is"),
         (lambda: rollout.generate(PROMPTS, SAMPLED), "a RolloutRequest"),
         (lambda: rollout.complete(PROMPTS, {"max_new_tokens": 3}), "a SamplingConfig"),
         (lambda: rollout.complete([], SAMPLED), "at least one prompt"),

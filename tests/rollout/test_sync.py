@@ -121,7 +121,7 @@ def test_a_compiled_module_is_read_through_its_wrapper():
 def test_no_entry_of_an_llms_old_weights_is_hit_after_an_update_mid_request(family, num_steps, open_llm):
     model, prompt = random_model(family, seed=1), random_tokens(100)
     params = SamplingParams(max_tokens=10, temperature=0, ignore_eos=True, logprobs=-1)
-    llm, fresh = open_llm(family), open_llm(family, load_format="dummy")
+    llm, fresh = open_llm(family, speculation=False), open_llm(family, load_format="dummy")
     fresh.load_weights(model)
     llm.generate([prompt[:50]], params)
     request = engine.make_request(llm, prompt, params)

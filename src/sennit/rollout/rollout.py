@@ -123,7 +123,7 @@ class Rollout:
 def parse_options(options: dict[str, Any]) -> EngineOptions:
     if options.get("speculation"):
         raise check.refuse("speculation", options["speculation"], "none in a rollout; leave it out")
-    return EngineOptions.parse(**{"max_num_seqs": MAX_STEP_TOKENS, **options})
+    return EngineOptions.parse(**{"max_num_seqs": MAX_STEP_TOKENS, **options, "speculation": False})
 
 
 def _load(module: Module, options: EngineOptions) -> LoadedModel:
