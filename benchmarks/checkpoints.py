@@ -8,6 +8,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from benchmarks.llama_cpp import CACHE, convert, note
+from sennit.quantize import save_quantized
 
 SHAPES = {path.stem: path for path in sorted((Path(__file__).parent / "shapes").glob("*.json"))}
 TOKENIZER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the converter needs some tokenizer
@@ -23,6 +24,15 @@ def prepare(model: str) -> tuple[Path, Path]:
     else:
         folder = _download(model, ["*.json", "model*.safetensors", "merges.txt", "tokenizer.model"])
     return folder, convert(folder, model.replace("/", "--"))
+
+
+def prepare_quantized(model: str, quantization: str) -> Path:
+    """The folder that `sennit quantize` saves, made on first use."""
+    folder = CACHE / "quantized" / f"{model.replace('/', '--')}-{quantization}"
+    if not folder.is_dir():
+        note(f"Writing {folder.name}")
+        save_quantized(prepare(model)[0], folder, quantization)
+    return folder
 
 
 def _download(model: str, patterns: list[str]) -> Path:

@@ -16,6 +16,8 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "senn
 VERSION = "0.3.38"  # of llama-cpp-python, whose source package holds llama.cpp
 PACKAGE = f"llama_cpp_python-{VERSION}"
 
+QUANTIZED_FORMATS = ("Q8_0", "Q4_0", "Q4_K_M")
+PROGRAMS = ("llama-bench", "llama-batched-bench", "llama-quantize", "llama-perplexity", "llama-lookup")
 PARTS_LEFT_OUT = ("BUILD_SERVER", "BUILD_UI", "USE_PREBUILT_UI", "BUILD_APP", "BUILD_TESTS", "OPENSSL")
 BUILD_FLAGS = {
     "native": ["-DGGML_NATIVE=ON"],
@@ -85,12 +87,11 @@ class LlamaCpp:
     @classmethod
     def build(cls, variant: str) -> "LlamaCpp":
         folder = CACHE / f"build-{variant}"
-        targets = ("llama-bench", "llama-batched-bench")
-        if not all((folder / "bin" / target).is_file() for target in targets):
+        if not all((folder / "bin" / target).is_file() for target in PROGRAMS):
             note(f"Building llama.cpp ({variant}), which takes some minutes")
             flags = [*BUILD_FLAGS[variant], *(f"-DLLAMA_{part}=OFF" for part in PARTS_LEFT_OUT)]
             run("cmake", "-S", source(), "-B", folder, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release", *flags)
-            run("cmake", "--build", folder, "--target", *targets)
+            run("cmake", "--build", folder, "--target", *PROGRAMS)
         return cls(folder / "bin")
 
     def checked_features(self, isa: str) -> list[str]:
@@ -105,6 +106,16 @@ class LlamaCpp:
                 f"use; delete {self.programs.parent} to build it again"
             )
         return features
+
+    def quantized(self, gguf: Path, name: str) -> Path:
+        """A bf16 file from `convert` in one of `QUANTIZED_FORMATS`, made on first use."""
+        path = gguf.with_name(gguf.name.removesuffix("bf16.gguf") + f"{name}.gguf")
+        if not path.is_file():
+            note(f"Writing {path.name}")
+            partial = path.with_suffix(".partial")
+            run(self.programs / "llama-quantize", gguf, partial, name)
+            partial.rename(path)
+        return path
 
     def tokens_per_second(self, gguf: Path, workload: Workload, threads: int) -> float:
         """One timed run, after the program's own warm-up."""

@@ -54,7 +54,7 @@ def run_benchmark(
     """Loads the model once per workload, so that none inherits another's cache or step limit."""
     results, skipped = {}, {}
     for workload in workloads:
-        with LLM(model, **_options_for(workload, llm_options)) as llm:
+        with LLM(model, **options_for(workload, llm_options)) as llm:
             dtype, quantization, threads = llm.dtype, llm.quantization, llm.threads
             if workload.sequence_length > llm.max_model_len:
                 skipped[workload.name] = (
@@ -65,7 +65,8 @@ def run_benchmark(
     return Report(model, cpu_name(), machine.isa(), dtype, quantization, threads, results, skipped)
 
 
-def _options_for(workload: Workload, llm_options: Mapping[str, Any]) -> dict[str, Any]:
+def options_for(workload: Workload, llm_options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of an `LLM` that `measure.run` can time on this workload."""
     options = {**llm_options, "enable_prefix_caching": False, "speculation": False}
     if workload.num_streams > 1:  # one step takes all prompts, so every later step decodes all streams
         options["max_num_seqs"] = workload.num_streams
