@@ -14,7 +14,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 export PATH := $(abspath $(BIN)):$(PATH)
 export PROMPT
 
-.PHONY: run build test test-slow test-cross test-sanitizers lint format stubs bench compare
+.PHONY: run build test test-slow test-cross test-sanitizers lint format stubs bench compare benchmarks
 .NOTPARALLEL:
 
 run: build
@@ -59,6 +59,9 @@ bench: build
 
 compare: build $(STAMPS)/group-compare
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+benchmarks: build $(STAMPS)/group-compare $(STAMPS)/group-trainers
+	$(BIN)/python -m benchmarks.page $(ARGS)
 
 $(STAMPS)/venv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
