@@ -127,12 +127,13 @@ class Relay:
         request = ticket.call.requests[position]
         request.on_delta = None  # it leads back to the request
         self._num_sequences -= request.params.n
+        if not ticket.is_over:
+            try:
+                self.check_engine()
+                ticket.call.result(request)
+            except ApiError as error:
+                ticket.error = error
         ticket.num_unfinished -= 1
-        try:
-            self.check_engine()
-            ticket.call.result(request)
-        except ApiError as error:
-            ticket.error = ticket.error or error
         if not ticket.num_unfinished:
             self._tickets.remove(ticket)
             if ticket.is_abandoned:

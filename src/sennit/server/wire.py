@@ -52,7 +52,8 @@ def blaming(field: str, *aliases: str) -> Iterator[None]:
 def decode(data: bytes | bytearray) -> Any:
     """Strict JSON. The parser also refuses lone surrogates, and nesting beyond 200 levels."""
     try:
-        return pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        data = data.removeprefix(codecs.BOM_UTF8)
+        return pydantic_core.from_json(data, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise InvalidArgumentError(f"the body can't be read ({error}); expected JSON in UTF-8") from None
 
