@@ -37,6 +37,7 @@ NUM_ROWS = 900
 def ray():
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
         os.environ.update(RAY_TMPDIR=folder, RAY_AUTH_TOKEN=secrets.token_hex(32))
+        os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (at Ray's 15, a busy machine starves them)
         connection.prepare("local")
         import ray
 
@@ -75,13 +76,19 @@ def wait_for_actors(ray, process):
         if len(alive) == 2:
             return {actor["Address"]["NodeID"]: actor["Pid"] for actor in alive}
         assert process.poll() is None, process.stderr.read()
-        time.sleep(0.05)
+        time.sleep(0.3)
+
+
+def messages(lines):
+    """Without the progress, and the line in which Ray announces its log level."""
+    return [line for line in lines if not line.endswith(" rows") and "Set ray log level" not in line]
 
 
 def assert_same_as_one_process(process, out, expected):
     status, lines = finish(process)
     assert status == 3 and f"{NUM_ROWS} of {NUM_ROWS + 1} rows done" in lines[-1], lines
-    assert [line for line in lines[:-1] if not line.endswith(" rows")] == [mock.ANY], lines
+    [error] = messages(lines[:-1])
+    assert f"line {NUM_ROWS + 1}" in error
     assert contents(out) == expected
 
 
@@ -125,7 +132,8 @@ def test_what_the_cluster_cannot_do_is_one_line(cluster, tmp_path):
     source = write_rows(tmp_path / "rows.txt", ["a"])
     for flags, cause in [(("--threads", 2), "can't hold 1 x 2"), (("--layers", 99), "expected 0 to")]:
         arguments = command("extract", source, tmp_path / "out", "--ray", cluster.address, *flags)
-        status, [line] = finish(start(arguments))
+        status, lines = finish(start(arguments))
+        [line] = messages(lines)
         assert status == 1 and cause in line
 
 
