@@ -96,16 +96,16 @@ def _settings_files(names: Collection[str]) -> list[str]:
 
 
 def _small_files(names: Collection[str]) -> list[str]:
-    lists = (MANIFEST_FILE,) if SINGLE_FILE in names else (MANIFEST_FILE, INDEX_FILE)
+    lists = () if SINGLE_FILE in names else (INDEX_FILE, MANIFEST_FILE)
     return _settings_files(names) + [name for name in lists if name in names]
 
 
 def _weight_files(folder: Path, names: Collection[str]) -> list[str]:
-    if MANIFEST_FILE in names:
-        return shard_names(folder)
     if SINGLE_FILE in names:
         return [SINGLE_FILE]
-    return sorted(set(read_index(folder).values())) if INDEX_FILE in names else []
+    if INDEX_FILE in names:
+        return sorted(set(read_index(folder).values()))
+    return shard_names(folder) if MANIFEST_FILE in names else []
 
 
 def _present_files(folder: Path) -> set[str]:
