@@ -51,7 +51,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon simd/neon.h 4)
-  add_instruction_set(neon_bf16 simd/neon.h 4 -march=armv8.2-a+bf16)
+  add_instruction_set(neon_bf16 simd/neon.h 4 -march=armv8.2-a+bf16+dotprod)
 endif()
 
 option(SENNIT_AMX_MODEL "For tests: add amx_model, the AMX kernels over a software model of the tiles" OFF)

@@ -34,17 +34,26 @@ inline constexpr bool kHasBf16Dot = false;
 SENNIT_INLINE Halves narrow_bf16(Vec value) { return (Halves)vshrn_n_u32((uint32x4_t)round_bf16(value), 16); }
 #endif
 
-// SDOT takes signed weights. It is enabled here alone, so that no other code comes to need it.
+// SDOT takes signed weights.
 inline constexpr bool kMayHaveByteDot = true;
 inline constexpr int kByteDotOffset = 128;
+#ifdef __ARM_FEATURE_DOTPROD
 SENNIT_INLINE Ints dot_bytes(Words weights, Words x, Ints sum) {
-#ifndef __ARM_FEATURE_DOTPROD
-  asm(".arch_extension dotprod\nsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights ^ 0x80808080), "w"(x));
+  return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)(weights ^ 0x80808080), (int8x16_t)x);
+}
 #else
-  sum = (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)(weights ^ 0x80808080), (int8x16_t)x);
-#endif
+// SDOT by its encoding, with these symbols as the registers' numbers. GNU as knows its name only from
+// Armv8.2, and changing `.arch` would hold for the rest of the file.
+asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+    ".set .Lnumber_v\\n, \\n\n"
+    ".endr");
+SENNIT_INLINE Ints dot_bytes(Words weights, Words x, Ints sum) {
+  asm(".inst 0x4E809400 | .Lnumber_%0 | (.Lnumber_%1 << 5) | (.Lnumber_%2 << 16)"
+      : "+w"(sum)
+      : "w"(weights ^ 0x80808080), "w"(x));
   return sum;
 }
+#endif
 
 inline constexpr bool kHasBytePairs = false;
 SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
@@ -54,6 +63,5 @@ SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
 SENNIT_INLINE Ints dot_short_pairs(Words a, Words b, Ints sum) { return sum + multiply_short_pairs(a, b); }
 SENNIT_INLINE Words widen_bytes(Bytes bytes) { return __builtin_convertvector(bytes, Words); }
 SENNIT_INLINE Bytes narrow_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
-
 
 }  // namespace sennit::SENNIT_ISA
