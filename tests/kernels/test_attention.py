@@ -63,7 +63,7 @@ class Case:
             by_head(keys, self.dtype, shape.kv_heads),
         )
         values = keys[..., : shape.value_dim] if shape.latent else by_head(values, self.dtype, shape.kv_heads)
-        scores = queries @ keys.mT / shape.key_dim**0.5
+        scores = queries @ keys.swapaxes(1, 2) / shape.key_dim**0.5
         if softcap := options.get("softcap"):
             scores = softcap * np.tanh(scores / softcap)
         query, key = np.indices(scores.shape[1:])

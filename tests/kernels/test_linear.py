@@ -70,7 +70,7 @@ def test_linear_applies_bias_activation_gate_and_residual(kernels, dtype, out_dt
     matrix, [weights] = random_matrix(kernels, dtype, rng, 45, 23, halves=halves)
     x = buffer(rng.normal(size=(14, 23)), kernels.input_dtype(dtype))
     bias = buffer(rng.normal(size=(halves, 45)))
-    sums = read(x) @ weights.mT + read(bias)[:, None]
+    sums = read(x) @ weights.swapaxes(1, 2) + read(bias)[:, None]
     for activation, twin in ACTIVATIONS.items():
         out = buffer(rng.normal(size=(14, 45)), out_dtype)
         expected = read(out) + 0.5 * twin(sums[0]) * sums[1:].prod(axis=0)

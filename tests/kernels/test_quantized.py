@@ -141,7 +141,7 @@ def test_long_rows_give_the_same_bits_whatever_the_rows_and_threads(kernels, for
 def test_linear_applies_bias_activation_gate_and_residual(kernels, form, rng, halves):
     matrix, [weights] = random_matrix(kernels, form, rng, 45, 23, halves=halves)
     x, bias = buffer(rng.normal(size=(14, 23))), buffer(rng.normal(size=(halves, 45)))
-    sums = in_bytes(x) @ weights.mT + read(bias)[:, None]
+    sums = in_bytes(x) @ weights.swapaxes(1, 2) + read(bias)[:, None]
     for out_dtype in ROUNDING:
         out = buffer(rng.normal(size=(14, 45)), out_dtype)
         expected = read(out) + 0.5 * ACTIVATIONS[Activation.silu](sums[0]) * sums[1:].prod(axis=0)
