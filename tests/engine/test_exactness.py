@@ -1,25 +1,38 @@
 """A token's logprobs are the same bits however it came to be computed."""
 
 import dataclasses
+import itertools
 import random
 from collections import Counter
 
 import pytest
 
 from sennit import SamplingParams
-from sennit.cache.manager import sequence_bytes
-from sennit.cache.pool import Budget, Pool
+from sennit.cache.pool import Pool
 from sennit.cache.tree import PrefixTree
+from sennit.machine import available_isas
 from tests.support import engine
+from tests.support.engine import assert_same_start
+from tests.support.families import FAMILIES
 from tests.support.logprobs import bits, random_tokens
 
 LONGEST = engine.MAX_PROMPT_TOKENS + engine.MAX_REPLY_TOKENS
 GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logprobs=-1)
+DTYPES = ("float32", "bfloat16")
+# Between them they use every kernel: delta rules, Mamba2, latent attention, experts and windows.
+ON_EVERY_ISA = ("qwen3_5", "kimi_linear", "granite_hybrid-moe", "gemma2")
 
 
-@pytest.fixture(params=["float32", "bfloat16"])
-def dtype(request):
-    return request.param
+def cross_product(dtypes=DTYPES, seeds=None):
+    """The quick part has each family on the fastest instruction set and a few on the others, in one dtype."""
+    cases, fastest = [], available_isas()[-1]
+    for (index, family), isa, dtype, seed in itertools.product(
+        enumerate(FAMILIES), available_isas(), dtypes, seeds or [None]
+    ):
+        is_quick = (isa == fastest or family in ON_EVERY_ISA) and dtype == dtypes[index % len(dtypes)]
+        values = (family, isa, dtype, seed) if seeds else (family, isa, dtype)
+        cases.append(pytest.param(*values, marks=() if is_quick and not seed else pytest.mark.slow))
+    return pytest.mark.parametrize("family,isa,dtype" + ",seed" * bool(seeds), cases, indirect=["isa"])
 
 
 @pytest.fixture
@@ -41,51 +54,38 @@ def events(monkeypatch):
     return counts
 
 
-def budget_for(llm, num_tokens):
-    layout = engine.on_engine(llm, lambda core: core.model.cache.layout)
-    return sequence_bytes(layout, Budget(1), num_tokens, engine.MAX_STEP_TOKENS)
-
-
 def fill_with_nan(core):
     for pool in core.model.cache.budget.pools:
         pool.view().fill(0xFF)
 
 
-def assert_same_start(output, expected):
-    """All that `output` holds is in `expected`, and all of `expected` unless it was aborted."""
-    for sample, solo in zip(output.outputs, expected.outputs, strict=True):
-        length = len(sample.token_ids) if sample.finish_reason == "abort" else None
-        assert sample.token_ids == solo.token_ids[:length]
-        assert bits(sample.logprobs) == bits(solo.logprobs[:length])
-        if output.finished and solo.hidden_states is not None:
-            assert sample.hidden_states.tobytes() == solo.hidden_states.tobytes()
-    if expected.prompt_logprobs is not None:
-        length = None if output.finished else len(output.prompt_logprobs)
-        assert bits(output.prompt_logprobs[1:]) == bits(expected.prompt_logprobs[1:length])
-
-
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 9))])
+@cross_product(seeds=range(9))
 def test_any_schedule_gives_the_bits_of_solo_runs(family, isa, dtype, seed, open_llm, events):
     rng = random.Random(f"{family} {isa} {dtype} {seed}")
     jobs = engine.random_jobs(rng, 24)
-    solo = open_llm(family, dtype=dtype, max_num_seqs=1, enable_prefix_caching=False)
+    solo = open_llm(family, dtype=dtype, max_num_seqs=1, enable_prefix_caching=False, speculation=False)
     expected = [solo.generate([tokens], params)[0] for tokens, params in jobs]
     assert solo.stats().num_cached_tokens == solo.stats().num_preemptions == 0
 
-    happened = Counter()
-    for threads, room in ((1, 9), (rng.choice([2, 3, 5]), 3)):
+    happened, drafts = Counter(), engine.ScriptedDrafts(expected)
+    # More threads than cores are slow, so the quick seed has them only where they reach a new kernel.
+    most_threads = rng.choice([2, 3, 5]) if seed or family in ON_EVERY_ISA else 1
+    for threads, room, speculation in ((1, 9, drafts if seed % 2 else False), (most_threads, 3, drafts)):
         busy = open_llm(
             family,
             dtype=dtype,
             threads=threads,
-            cache_memory=room * budget_for(solo, LONGEST),
+            cache_memory=room * engine.budget_for(solo, LONGEST),
             max_num_seqs=rng.randint(3, 8),
             max_num_batched_tokens=engine.MAX_STEP_TOKENS,
+            speculation=speculation,
         )
+        if speculation:
+            drafts.attach(busy)
         events.clear()
         requests = [engine.make_request(busy, *job) for job in jobs]
         engine.on_engine(busy, fill_with_nan)
-        engine.on_engine(busy, lambda core, requests=requests: engine.churn(core, requests, rng))
+        engine.on_engine(busy, lambda core, requests=requests: engine.churn(core, requests, rng, abort_at=25))
         for request, alone in zip(requests, expected, strict=True):
             assert request.future.cancelled() or request.future.result(timeout=10).finished
             assert_same_start(request.output, alone)
@@ -100,10 +100,12 @@ def test_any_schedule_gives_the_bits_of_solo_runs(family, isa, dtype, seed, open
         )
         engine.on_engine(busy, engine.assert_nothing_is_held)
     assert set(happened) == {"preemptions", "hits", "aborts", "evictions", "reuse"}
+    assert drafts.accepted_lengths == engine.EVERY_DRAFT_LENGTH and drafts.num_plain_steps
 
 
+@cross_product()
 def test_rescoring_gives_the_bits_of_generating(family, isa, dtype, open_llm):
-    llm = open_llm(family, dtype=dtype, threads=2)
+    llm = open_llm(family, dtype=dtype, speculation=False)
     prompt = random_tokens(7)
     [output] = llm.generate([prompt], SamplingParams(max_tokens=140, seed=1, ignore_eos=True, logprobs=-1))
     [sample] = output.outputs
@@ -111,22 +113,21 @@ def test_rescoring_gives_the_bits_of_generating(family, isa, dtype, open_llm):
     assert bits(rescored.prompt_logprobs[len(prompt) :]) == bits(sample.logprobs)
 
 
-def test_a_long_sequence_is_the_same_on_any_number_of_threads(family, isa, open_llm):
+@cross_product(dtypes=["bfloat16"])
+def test_a_long_sequence_is_the_same_on_any_number_of_threads(family, isa, dtype, open_llm):
     """Long enough for decoding to split the keys between threads."""
     prompt = random_tokens(1100)
-    [alone] = open_llm(family, dtype="bfloat16").generate([prompt], GREEDY)
-    [split] = open_llm(family, dtype="bfloat16", threads=3, max_num_batched_tokens=333).generate(
-        [prompt], GREEDY
-    )
+    [alone] = open_llm(family, dtype=dtype, speculation=False).generate([prompt], GREEDY)
+    [split] = open_llm(family, dtype=dtype, threads=3, max_num_batched_tokens=333).generate([prompt], GREEDY)
     assert_same_start(split, alone)
 
 
 def test_running_out_of_memory_preempts_and_changes_nothing(family, open_llm):
     prompts = [random_tokens(20, seed) for seed in range(2)]
     params = dataclasses.replace(GREEDY, max_tokens=600)
-    roomy = open_llm(family)
+    roomy = open_llm(family, speculation=False)
     # Enough for both to start, and too little for both to finish.
-    budget = max(budget_for(roomy, 620), 2 * budget_for(roomy, 20))
+    budget = max(engine.budget_for(roomy, 620), 2 * engine.budget_for(roomy, 20))
     tight = open_llm(family, cache_memory=budget, max_num_batched_tokens=engine.MAX_STEP_TOKENS)
     for output, alone in zip(tight.generate(prompts, params), roomy.generate(prompts, params), strict=True):
         assert_same_start(output, alone)
@@ -137,12 +138,13 @@ def test_a_slot_keeps_nothing_of_its_last_owner(family, open_llm):
     used = open_llm(family, max_num_batched_tokens=1, enable_prefix_caching=False)
     used.generate([random_tokens(20)], GREEDY)
     for prompt in ([5], random_tokens(17, seed=1)):
-        assert_same_start(used.generate([prompt], GREEDY)[0], open_llm(family).generate([prompt], GREEDY)[0])
+        [fresh] = open_llm(family, speculation=False).generate([prompt], GREEDY)
+        assert_same_start(used.generate([prompt], GREEDY)[0], fresh)
 
 
 def test_a_hit_resumes_at_or_before_the_match(family, open_llm):
     warm = open_llm(family, max_num_batched_tokens=13)
-    cold = open_llm(family, enable_prefix_caching=False)
+    cold = open_llm(family, enable_prefix_caching=False, speculation=False)
     shared, first, second = (random_tokens(length, seed=length) for length in (45, 9, 11))
     for prompt in (shared + first, shared + second, shared + first):
         [output] = warm.generate([prompt], GREEDY)

@@ -67,10 +67,13 @@ def random_jobs(rng, count):
     return jobs
 
 
-def churn(core, requests, rng, *, disturbance=0.1):
-    """Run requests to their end, with random arrivals, step sizes, preemptions and aborts."""
+def churn(core, requests, rng, *, disturbance=0.1, abort_at=None):
+    """Run requests to their end, with random arrivals, step sizes, preemptions and aborts.
+
+    If chance has aborted nothing by step `abort_at`, an abort follows then.
+    """
     pending, scheduler, budget = deque(requests), core.scheduler, core.model.cache.budget
-    for _ in range(_MAX_STEPS):
+    for step in range(_MAX_STEPS):
         while pending and (not core.has_work or rng.random() < 0.12):
             core.add(pending.popleft())
         if not core.has_work:
@@ -79,7 +82,9 @@ def churn(core, requests, rng, *, disturbance=0.1):
         assert budget.committed_bytes <= budget.limit_bytes
         if scheduler.running and rng.random() < disturbance:
             scheduler.preempt(rng.choice(list(scheduler.running)))
-        if core.has_work and rng.random() < disturbance / 5:
+        is_due = abort_at is not None and step >= abort_at
+        if core.has_work and (is_due or rng.random() < disturbance / 5):
+            abort_at = None
             core.abort(rng.choice([*scheduler.running, *scheduler.waiting]).request)
     raise AssertionError(f"the requests were not done after {_MAX_STEPS} steps")
 
