@@ -65,4 +65,4 @@ def count_rows(out):
 def wait_for_rows(process, out, count):
     while count_rows(out) < count:
         assert process.poll() is None, process.stderr.read()
-        time.sleep(0.03)
+        time.sleep(0.005)

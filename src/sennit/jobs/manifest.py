@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 
 from sennit import __version__, machine
 from sennit.checkpoint import Checkpoint, hub
+from sennit.checkpoint.export import is_export
 from sennit.errors import InvalidArgumentError
 from sennit.llm import LLM
 
@@ -25,7 +26,9 @@ _FREE_OPTIONS = (
     "max_num_batched_tokens",
     "enable_prefix_caching",
     "max_step_seconds",
+    "speculation",
 )
+_EXPORT_FILES = ("genai_config.json", "*.onnx*", "*.data")
 _DIGESTS = {"model": "another model", "input": "another input"}
 
 
@@ -114,8 +117,11 @@ class ManifestFile:
 
 def _model_digest(folder: Path) -> str:
     """Of the files' contents, so that a model may move, and one that was trained further is another."""
-    digest = hashlib.sha256()
-    for name in hub.model_files(folder):
+    digest, names = hashlib.sha256(), hub.model_files(folder)
+    if is_export(folder):
+        found = {path for pattern in _EXPORT_FILES for path in folder.rglob(pattern)}
+        names += sorted(path.relative_to(folder).as_posix() for path in found if path.is_file())
+    for name in names:
         target = (folder / name).resolve()
         if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
             content = target.name  # the hub's cache names a large file by its SHA-256

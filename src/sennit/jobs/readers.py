@@ -24,7 +24,7 @@ _FORMATS = {
 _GZIP_MAGIC = b"\x1f\x8b"
 # No valid text decodes to a lone surrogate, so it marks bad bytes, and only their line fails.
 _BAD_BYTES = "\udcff"
-codecs.register_error("sennit.mark", lambda error: (_BAD_BYTES, error.end))  # type: ignore[attr-defined]
+codecs.register_error("sennit.mark", lambda error: (_BAD_BYTES, error.end))
 
 
 @dataclass(frozen=True)
