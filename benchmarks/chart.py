@@ -53,7 +53,11 @@ def _pair(x: float, y: float, record: dict[str, str]) -> list[str]:
 def draw(rows: list[Row]) -> str:
     title = "Tokens a second with bf16 weights"
     columns = {name: LABEL_WIDTH + index * COLUMN_WIDTH for index, name in enumerate(WORKLOADS)}
-    shapes = [f"<title>{title}: Sennit beside llama.cpp</title>", _text(8, 22, title, size=15, weight=700)]
+    shapes = [
+        f"<title>{title}: Sennit beside llama.cpp</title>",
+        _text(8, 22, title, size=15, weight=700),
+        _text(8, HEADER_HEIGHT - 10, "Each pair has its own scale", size=12),
+    ]
     for index, (engine, colour) in enumerate(COLOURS.items()):
         x = WIDTH - COLUMN_WIDTH + 84 * index
         shapes += [_bar(x, 10, BAR_HEIGHT, colour), _text(x + BAR_HEIGHT + 6, 22, engine, colour)]

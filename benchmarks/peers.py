@@ -13,6 +13,7 @@ import transformers
 
 from benchmarks import openvino_peer
 from benchmarks.llama_cpp import note
+from benchmarks.tables import print_table
 from benchmarks.timing import SETTLE_SECONDS
 from sennit import LLM, machine
 from sennit.bench import measure
@@ -38,17 +39,17 @@ def transformers_rate(model, workload):
     if workload.num_decode_steps:
         started = time.perf_counter()
     for _ in range(workload.num_decode_steps):
-        output = model(output.logits.argmax(-1), past_key_values=output.past_key_values)
+        output = model(output.logits.argmax(-1), cache=output.cache)
     return workload.num_timed_tokens / (time.perf_counter() - started)
 
 
 def median_rates(engines, workload, rounds):
     """The engines take turns, after a warm-up that shows each the shapes that will be timed."""
-    warm_up = workload
-    if workload.num_decode_steps:
-        warm_up = replace(workload, num_prompt_tokens=4, num_decode_steps=4)
-    for rate in engines.values():
-        rate(warm_up)
+    short = replace(workload, num_prompt_tokens=4, num_decode_steps=min(workload.num_decode_steps, 4))
+    for name, rate in engines.items():
+        # Without bf16 instructions, transformers' prompt takes so long that a cold start is lost in it.
+        is_slow = name == TRANSFORMERS and machine.isa() == "avx2"
+        rate(short if workload.num_decode_steps or is_slow else workload)
     rates = defaultdict(list)
     for _ in range(rounds):
         for name, rate in engines.items():
@@ -116,8 +117,7 @@ def main():
         f"{arguments.threads} threads.\nOpenVINO GenAI {openvino_peer.VERSION}, transformers "
         f"{transformers.__version__} on PyTorch {torch.__version__}.\n"
     )
-    for cells in (HEADINGS, ["---"] * 2 + ["---:"] * (len(HEADINGS) - 2), *rows):
-        print(f"| {' | '.join(cells)} |")
+    print_table(HEADINGS, rows, num_labels=2)
 
 
 if __name__ == "__main__":
