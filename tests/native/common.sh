@@ -3,7 +3,7 @@ set -euo pipefail
 
 checks=$PWD/build/native
 host_packages=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OPENBLAS_NUM_THREADS=1 SENNIT_REFERENCES=$checks/references
 if command -v ccache >/dev/null; then export CMAKE_CXX_COMPILER_LAUNCHER=ccache; fi
 
 # build_package FOLDER [CMAKE OPTION...] leaves an importable sennit in FOLDER/package.
@@ -17,4 +17,13 @@ build_package() {
   rm -rf "$folder/package" && mkdir "$folder/package"
   cp -rs "$PWD/src/sennit" "$folder/package"
   cp "$folder"/cmake/_native*.so "$folder/package/sennit/_native.so"
+}
+
+# The checkpoints that models.py loads. All checks share them until a file that shapes them changes.
+write_references() {
+  local ready=$SENNIT_REFERENCES/ready sources=(tests/native/references.py tests/support src/sennit/quantize)
+  if [[ -e $ready && -z $(find "${sources[@]}" -name '*.py' -newer "$ready") ]]; then return; fi
+  rm -rf "$SENNIT_REFERENCES"
+  python -m tests.native.references
+  touch "$ready"
 }
