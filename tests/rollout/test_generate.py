@@ -207,3 +207,16 @@ def test_after_shutdown_calls_are_refused():
     rollout.shutdown()
     with pytest.raises(GenerationError, match="shut down"):
         rollout.complete(PROMPTS, SAMPLED)
+
+
+@pytest.mark.parametrize(("name", "value"), [("seed", -1), ("num_calls", 2**32), ("num_calls", 1.5)])
+def test_a_bad_seed_or_call_number_that_is_set_later_is_named(name, value):
+    rollout = open_rollout(reference())
+    setattr(rollout, name, value)
+    with refused(f"{name} is"):
+        rollout.complete([[5]], SamplingConfig(2))
+
+
+def test_prompts_without_padding_may_be_one_tensor(rollout):
+    prompts, greedy = [[5, 6], [7, 8]], SamplingConfig(2, temperature=0)
+    assert rollout.complete(torch.tensor(prompts), greedy) == rollout.complete(prompts, greedy)

@@ -80,7 +80,7 @@ def test_a_bad_update_is_refused_whole(spoil, cause):
 
 def test_nan_weights_are_refused_at_the_start_too():
     poison(model := copy.deepcopy(reference()))
-    with refused("'lm_head.weight' holds NaN"):
+    with refused("'lm_head.weight' holds NaN.*expected finite weights"):
         open_rollout(model)
 
 
@@ -142,3 +142,20 @@ def test_no_entry_of_an_llms_old_weights_is_hit_after_an_update_mid_request(fami
     for tokens in (prompt[:50], prompt + output.token_ids):
         warm, cold = (each.generate([tokens], params)[0].outputs[0] for each in (llm, fresh))
         assert bits(warm.logprobs) == bits(cold.logprobs)
+
+
+def test_a_module_with_shared_parts_gives_the_bits_of_one_with_copies():
+    shared, copied = random_model(), random_model()
+    first, second = shared.model.layers
+    second.mlp = first.mlp
+    copied.load_state_dict(shared.state_dict())
+    assert sample(open_rollout(shared)) == sample(open_rollout(copied))
+
+
+def test_training_mode_dropout_and_checkpointing_change_nothing():
+    model = random_model(attention_dropout=0.5)
+    expected = sample(rollout := open_rollout(model))
+    model.train().activation_checkpointing_enable()
+    rollout.sync_weights(1)
+    assert sample(rollout) == sample(open_rollout(model)) == expected
+    assert model.training

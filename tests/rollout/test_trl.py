@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from sennit.rollout import Rollout, trl_rollout_func
-from tests.support.checkpoints import checkpoint, reference
+from tests.support.checkpoints import checkpoint, random_model, reference
 from tests.support.errors import refused
 from tests.support.rollouts import assert_logprobs_match
 
@@ -89,6 +89,21 @@ def test_it_syncs_only_when_the_step_changes(make_trainer, monkeypatch):
     trainer.state = copy.copy(trainer.state)  # as when training starts from a checkpoint
     func(TEXTS, trainer)
     assert steps == [1, 0, 0]
+
+
+def test_weights_that_are_loaded_without_a_step_are_synced(make_trainer):
+    trainer = make_trainer(func := trl_rollout_func(threads=1))
+    func(TEXTS, trainer)
+    trainer.model.load_state_dict(random_model(seed=1).state_dict())  # as load_best_model_at_end does
+    output = func(TEXTS, trainer)
+    assert_logprobs_match(trainer.model, *(rows[0] for rows in output.values()), temperature=0.9)
+
+
+def test_a_resumed_run_draws_what_an_unbroken_one_does(make_trainer):
+    trainer = make_trainer(unbroken := trl_rollout_func(threads=1))
+    first, _ = (unbroken(TEXTS, trainer) for _ in range(2))
+    trainer.state.global_step = 1
+    assert first != unbroken(TEXTS, trainer) == trl_rollout_func(threads=1)(TEXTS, trainer)
 
 
 def test_the_trainers_seed_repeats_and_its_processes_differ(make_trainer):

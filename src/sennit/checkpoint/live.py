@@ -86,11 +86,13 @@ def _walk(module: Module, prefix: str) -> Iterator[tuple[str, _Adapted]]:
         copies = [module.modules_to_save[name] for name in active if name in module.modules_to_save]
         yield from _walk(copies[0] if copies else module.original_module, prefix)
     else:
-        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            if name not in module._non_persistent_buffers_set:
+        # The public iterators leave out the second name of whatever is shared.
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and name not in module._non_persistent_buffers_set:
                 yield prefix + name, _Adapted(tensor)
-        for name, child in module.named_children():
-            yield from _walk(child, f"{prefix}{name}.")
+        for name, child in module._modules.items():
+            if child is not None:
+                yield from _walk(child, f"{prefix}{name}.")
 
 
 def _walk_adapted(layer: Module, prefix: str) -> dict[str, _Adapted]:

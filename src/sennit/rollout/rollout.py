@@ -59,15 +59,17 @@ class Rollout:
     def complete(self, prompts: Sequence[Sequence[int]], sampling: Any) -> list[Completion]:
         """The same as `generate`, on lists of token ids with no padding."""
         params, max_rows = read_sampling(sampling)
-        max_new_tokens = sampling.max_new_tokens
+        max_new_tokens = int(sampling.max_new_tokens)
+        seed = check.integer("seed", self.seed, 0, 2**64 - 1)
         with self._open() as model:
             rows = [row for row in _check_prompts(prompts, max_new_tokens, model) for _ in range(params.n)]
             waves = Waves(model, rows, max_new_tokens, min(max_rows or len(rows), model.options.max_num_seqs))
             if self._is_half_synced:
                 self._sync(model)
-            end_tokens, first_index = self._end_tokens(model.decoder.vocab_size), self.num_calls << 32
+            end_tokens = self._end_tokens(model.decoder.vocab_size)
+            first_index = check.integer("num_calls", self.num_calls, 0, 2**32 - 1) << 32
             completions = waves.run(
-                lambda row: make_sampler(params, rows[row], self.seed, first_index + row, end_tokens)
+                lambda row: make_sampler(params, rows[row], seed, first_index + row, end_tokens)
             )
             self.num_calls += 1
             self.stats = waves.stats
@@ -135,11 +137,12 @@ def _load(module: Module, options: EngineOptions) -> LoadedModel:
     if head := next((source for name, source in tensors.items() if name.endswith("lm_head.weight")), None):
         config["tie_word_embeddings"] = sum(source is head for source in tensors.values()) > 1
     model = load_model(Config(config), tensors, options)
-    check_finite(model.decoder.canonical(tensors))
+    check_finite(model.decoder.canonical(tensors), "expected finite weights")
     return model
 
 
 def _check_prompts(prompts: Any, max_new_tokens: int, model: LoadedModel) -> list[list[int]]:
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
     if not isinstance(prompts, list | tuple) or not prompts:
         raise check.refuse("prompts", prompts, "a list of at least one prompt")
     limits, vocab_size = model.limits, model.decoder.vocab_size

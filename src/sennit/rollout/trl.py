@@ -9,16 +9,18 @@ from sennit.rollout.batches import SamplingConfig
 from sennit.rollout.rollout import Rollout, parse_options
 
 _SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_CALLS_PER_STEP = 256  # call numbers set aside for a step; more calls than that run on into the next step's
 
 
 class TrlRolloutFunc:
-    """Builds its `Rollout` from the trainer at the first call, and syncs it when the step has changed."""
+    """Builds its `Rollout` from the trainer at the first call, and syncs it when the weights may have changed."""
 
     def __init__(self, seed: int | None, options: dict[str, Any]) -> None:
         self.rollout: Rollout | None = None
         self._seed, self._options = seed, options
         self._model: Any = None
         self._state: Any = None  # each `train()` makes another, and may have loaded other weights
+        self._versions: list[int] = []
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         """One completion for each entry, since TRL has already repeated each prompt for its group."""
@@ -38,6 +40,8 @@ class TrlRolloutFunc:
 
     def _synced(self, trainer: Any) -> Rollout:
         step = trainer.state.global_step
+        # PyTorch counts writes in place. They come without a step when the best checkpoint is loaded.
+        versions = [parameter._version for parameter in trainer.model.parameters()]
         if self.rollout is None or trainer.model is not self._model:
             tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
             seed = trainer.args.seed if self._seed is None else self._seed
@@ -45,9 +49,11 @@ class TrlRolloutFunc:
             seed = (seed + (trainer.accelerator.process_index << 32)) % 2**64
             self.rollout = Rollout(trainer.model, tokenizer, seed=seed, **self._options)
             self.rollout.step = step
-        elif step != self.rollout.step or trainer.state is not self._state:
+        elif step != self.rollout.step or trainer.state is not self._state or versions != self._versions:
             self.rollout.sync_weights(step)
-        self._model, self._state = trainer.model, trainer.state
+        # A run that resumes must not draw the random numbers of its first steps again.
+        self.rollout.num_calls = max(self.rollout.num_calls, step * _CALLS_PER_STEP)
+        self._model, self._state, self._versions = trainer.model, trainer.state, versions
         return self.rollout
 
 
