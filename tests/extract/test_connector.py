@@ -175,6 +175,7 @@ def test_a_name_that_is_no_file_stem_is_refused(stem, llm, tmp_path):
     "options",
     [
         {"directory": ""},
+        {"directory": "a\0b"},
         {"model": None},
         {"name": "row"},
         {"lock_files": "yes"},
@@ -192,3 +193,9 @@ def test_a_folder_that_cannot_be_made_is_refused_at_once(tmp_path):
     (tmp_path / "file").touch()
     with refused("expected a writable folder"):
         SafetensorsConnector(tmp_path / "file", "tiny")
+
+
+def test_a_model_path_that_is_not_utf_8_still_gives_a_readable_file(llm, tmp_path):
+    [path] = llm.hidden_states([[5]], connector=SafetensorsConnector(tmp_path, "caf\udce9-é"))
+    with safe_open(path, "np") as file:
+        assert file.metadata()["model"] == r"caf\udce9-é"

@@ -60,7 +60,8 @@ class SafetensorsConnector:
             raise check.refuse("metadata", metadata, f"strings by key, apart from {', '.join(_OWN_KEYS)}")
         self._name = name
         self._lock_files = check.flag("lock_files", lock_files)
-        self._metadata = {**metadata, "format_version": FORMAT_VERSION, "model": os.fspath(model)}
+        entries = {**metadata, "format_version": FORMAT_VERSION, "model": os.fspath(model)}
+        self._metadata = {_as_unicode(key): _as_unicode(value) for key, value in entries.items()}
         self.directory = _writable_directory(directory)
 
     def open(self, header: RowsHeader) -> RowWriter:
@@ -70,8 +71,13 @@ class SafetensorsConnector:
         return _FileWriter(self.directory / f"{stem}.safetensors", header, self._metadata, self._lock_files)
 
 
+def _as_unicode(text: str) -> str:
+    """A path that isn't UTF-8 holds lone surrogates, for which readers refuse the whole file."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def _writable_directory(directory: str | os.PathLike[str]) -> Path:
-    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory) or "\0" in str(directory):
         raise check.refuse("directory", directory, "the path of a folder")
     path = Path(directory).absolute()  # a reader in another process may have another working directory
     try:
