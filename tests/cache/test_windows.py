@@ -70,7 +70,7 @@ def test_a_window_that_the_context_never_outgrows_is_full_attention(family, open
     llm, prompt = open_llm(family, max_model_len=40), random_tokens(30)
     outputs = [llm.generate([[*prompt, last, last]], GREEDY)[0] for last in (1, 2)]
     assert outputs[1].num_cached_tokens == 30
-    assert list(llm.stats().cache_group_bytes) == ["attention"]
+    assert list(llm.stats().cache_group_bytes) == ["attention", "hidden"]
 
 
 @pytest.mark.slow

@@ -118,7 +118,7 @@ def test_the_cache_is_as_wide_as_head_dim(open_llm):
     assert config.hidden_size // config.num_attention_heads == 16
     llm.generate([random_tokens(20)], SamplingParams(max_tokens=1))
     # One page of 32 tokens: layers, keys and values, heads, width, fp32.
-    assert llm.stats().cache_group_bytes == {"attention": 32 * 2 * 2 * 2 * 32 * 4}
+    assert llm.stats().cache_group_bytes == {"attention": 32 * 2 * 2 * 2 * 32 * 4, "hidden": 0}
 
 
 @pytest.mark.parametrize(
@@ -144,6 +144,20 @@ def test_the_cache_is_as_wide_as_head_dim(open_llm):
 def test_settings_mean_what_they_do_in_transformers(tmp_path, family, settings):
     model = random_model(family, **settings)
     assert_matches_transformers(save(model, tmp_path), model)
+
+
+@pytest.mark.parametrize(("family", "num_factors"), [("gemma3", 12), ("llama4", 10)])
+def test_longrope_sets_the_context_and_factors_of_any_family(tmp_path, open_llm, family, num_factors):
+    scaling = {
+        "rope_type": "longrope",
+        "factor": 32.0,
+        "original_max_position_embeddings": 64,
+        "short_factor": [1.0] * num_factors,
+        "long_factor": [3.0] * num_factors,
+    }
+    model = random_model(family, rope_scaling=scaling)
+    assert open_llm(save(model, tmp_path)).max_model_len == 64
+    assert_matches_transformers(tmp_path, model, max_model_len=256)
 
 
 def test_the_example_in_the_docs_adds_a_family(tmp_path, monkeypatch):

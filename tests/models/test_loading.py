@@ -83,6 +83,8 @@ def test_stored_rotary_frequencies_are_left_aside(tmp_path):
         ({"rope_scaling": {"type": "spiral"}}, "rotary type.*'spiral'"),
         ({"rope_parameters": {"rope_type": "linear"}}, "factor"),
         ({"rope_parameters": {"rope_theta": 0}}, "rope_theta"),
+        ({"is_causal": False}, "is_causal"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "sine"}, "'sine'"),
         ({"hidden_size": None}, "hidden_size"),
         ({"hidden_size": "wide"}, "hidden_size"),

@@ -11,7 +11,7 @@ from sennit import ops
 from sennit.errors import InvalidArgumentError
 from sennit.machine import available_isas
 from sennit.ops import PagedKvCache, paged_attention, write_kv_cache
-from sennit.ops.attention import _partials
+from sennit.ops.attention import partials
 
 DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
 # Each sequence's new tokens and all its tokens.
@@ -152,9 +152,9 @@ def test_options_combine_and_values_have_their_own_size(monkeypatch, sizes, wind
 
 @pytest.mark.parametrize("split_kv", [True, False])
 def test_a_long_sequence_is_split_unless_that_is_switched_off(split_kv):
-    _partials()[:64] = np.nan
+    partials()[:64] = np.nan
     paged_attention(**Case([(1, 3000)]).arguments(), split_kv=split_kv)
-    assert np.isnan(_partials()[:64]).all() != split_kv
+    assert np.isnan(partials()[:64]).all() != split_kv
 
 
 def test_tokens_written_one_by_one_give_the_bits_of_a_prefill(isa):
@@ -224,6 +224,7 @@ BAD_BATCHES = [
         ({"sinks": np.zeros(2, np.float32)}, "sinks has shape"),
         ({"alibi_slopes": np.zeros(4, np.int32)}, "alibi_slopes holds"),
         *(({name: -1}, name) for name in ("sliding_window", "chunk_size", "softcap", "split_kv")),
+        *(({"softcap": cap}, "softcap") for cap in (1e-39, 3e38)),
         ({"scale": np.nan}, "scale"),
     ],
 )

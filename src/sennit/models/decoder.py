@@ -16,6 +16,7 @@ from sennit.layers.block import Branch, Layer
 from sennit.layers.linear import Embedding, Linear
 from sennit.layers.mlp import Mlp, read_activation
 from sennit.layers.norm import Norm
+from sennit.layers.rotary import Rotary
 from sennit.models.names import Named, unstack_experts
 from sennit.plan.recorder import Recorder
 from sennit.plan.scope import Scope
@@ -52,6 +53,7 @@ class Decoder(ABC):
     embedding_scale = 1.0
     has_learned_positions = False
     has_head_bias = False
+    has_partial_rotary = False
     logit_cap = 0.0
     logit_scale = 1.0
     norm_plus_one = False
@@ -67,6 +69,7 @@ class Decoder(ABC):
         self.epsilon = config.positive("rms_norm_eps", default=1e-6)
         if self.num_layers > _MAX_LAYERS:
             raise CheckpointError(f"num_hidden_layers is {self.num_layers}; the limit is {_MAX_LAYERS}")
+        self.require_settings({"is_causal": True})
 
     @abstractmethod
     def block(self, scope: Scope, index: int) -> Sequence[Branch]: ...
@@ -86,6 +89,17 @@ class Decoder(ABC):
                 f"{key} is {kinds!r:.80}; expected {self.num_layers} entries from {[*yes, *no]}"
             )
         return [kind in yes for kind in kinds]
+
+    def read_rotary(self, rope: Config, head_dim: int, *, interleaved: bool = False) -> Rotary:
+        """The scaling also sets the context, where it is meant for another length than the config's."""
+        if not self.has_partial_rotary and (fraction := rope.number("partial_rotary_factor", default=1)) != 1:
+            raise CheckpointError(
+                f"partial_rotary_factor is {fraction:g}, but this family rotates whole heads; remove the key"
+            )
+        rope = rope.with_defaults(max_model_len=self.max_model_len)
+        rotary = Rotary.from_config(rope, head_dim, interleaved=interleaved)
+        self.max_positions = rotary.max_positions or self.max_positions
+        return rotary
 
     def window(self, sliding: int = 0, chunk: int = 0) -> Window:
         """A window that the context never outgrows is none, and its pages can be shared without snapshots."""

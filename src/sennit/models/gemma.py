@@ -53,7 +53,7 @@ class Gemma2(PreNormDecoder):
         return 2
 
     def rotaries(self) -> tuple[Rotary, Rotary]:
-        rotary = Rotary.from_config(rope_parameters(self.config), self.heads.dim)
+        rotary = self.read_rotary(rope_parameters(self.config), self.heads.dim)
         return rotary, rotary
 
     def mixer(self, scope: Scope, index: int) -> Layer:
@@ -99,12 +99,12 @@ class Gemma3(Gemma2):
 
     def rotaries(self) -> tuple[Rotary, Rotary]:
         """The new spelling has a section for each kind of layer. In the old, scaling is for the full ones."""
-        config = self.config
+        config, positions = self.config, self.max_positions
 
         def read(kind: str, theta: float, scaling: Mapping[str, Any]) -> Rotary:
             section = {**config.section("rope_parameters").section(kind).raw, **scaling}
-            flat = Config({"max_position_embeddings": self.max_positions, "rope_parameters": section})
-            return Rotary.from_config(rope_parameters(flat, theta), self.heads.dim)
+            flat = Config({"max_position_embeddings": positions, "rope_parameters": section})
+            return self.read_rotary(rope_parameters(flat, theta), self.heads.dim)
 
         return (
             read(

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from sennit.checkpoint import Config
 from sennit.layers.attention import Attention, Heads
 from sennit.layers.block import Layer
-from sennit.layers.rotary import Rotary, rope_parameters
+from sennit.layers.rotary import rope_parameters
 from sennit.models.decoder import PreNormDecoder
 from sennit.plan.scope import Scope
 
@@ -17,11 +17,10 @@ class Llama(PreNormDecoder):
     def __init__(self, config: Config, max_model_len: int | None) -> None:
         super().__init__(config, max_model_len)
         self.heads = Heads.from_config(config)
-        self.rotary = Rotary.from_config(self.rope(), self.heads.dim)
-        self.max_positions = self.rotary.max_positions or self.max_positions
+        self.rotary = self.read_rotary(self.rope(), self.heads.dim)
 
     def rope(self) -> Config:
-        return rope_parameters(self.config).with_defaults(max_model_len=self.max_model_len)
+        return rope_parameters(self.config)
 
     def mixer(self, scope: Scope, index: int) -> Layer:
         return Attention(scope / "self_attn", self.heads, self.rotary, bias=self.attention_bias)

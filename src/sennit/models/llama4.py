@@ -11,7 +11,7 @@ from sennit.layers.block import Layer
 from sennit.layers.experts import Experts, Routing
 from sennit.layers.mlp import Mlp
 from sennit.layers.norm import Norm
-from sennit.layers.rotary import Rotary, Temperature, rope_parameters
+from sennit.layers.rotary import Temperature, rope_parameters
 from sennit.models.decoder import PreNormDecoder
 from sennit.models.names import Named, unstack_experts
 from sennit.plan.scope import Scope
@@ -28,7 +28,7 @@ class Llama4(PreNormDecoder):
     def __init__(self, config: Config, max_model_len: int | None) -> None:
         super().__init__(config, max_model_len)
         self.heads = Heads.from_config(config)
-        self.rotary = Rotary.from_config(rope_parameters(config, 500_000.0), self.heads.dim, interleaved=True)
+        self.rotary = self.read_rotary(rope_parameters(config, 500_000.0), self.heads.dim, interleaved=True)
         self.temperature = Temperature(
             config.positive("floor_scale", default=8192), config.number("attn_scale", default=0.1)
         )

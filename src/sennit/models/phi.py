@@ -26,6 +26,7 @@ class Phi2(Llama):
     }
     activation_setting = ("hidden_act", "gelu_new")
     has_head_bias = True
+    has_partial_rotary = True
 
     def norm(self, scope: Scope, width: int | None = None) -> Norm:
         return Norm.layer(
@@ -47,6 +48,7 @@ class Phi3(Mistral):
         "original_max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
     }
+    has_partial_rotary = True
 
     def rope(self) -> Config:
         rope = super().rope()

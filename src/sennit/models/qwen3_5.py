@@ -27,6 +27,7 @@ class Qwen35(Llama):
         "linear_value_head_dim": 128,
         "linear_conv_kernel_dim": 4,
     }
+    has_partial_rotary = True
     norm_plus_one = True
 
     def __init__(self, config: Config, max_model_len: int | None) -> None:

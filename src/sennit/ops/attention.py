@@ -18,6 +18,7 @@ from sennit.validation import choice, flag, integer, number, refuse
 MAX_HEAD_SIZE = 1024
 MAX_HEADS = 4096
 _MAX_BYTES = 1 << 44
+_MAX_SOFTCAP = 1e18  # far beyond it, a score over the cap is a denormal, which the kernels flush to zero
 _INT32 = np.iinfo(np.int32)
 _local = threading.local()
 
@@ -102,7 +103,7 @@ def paged_attention(
     scoring = (
         cache.key_size**-0.5 if scale is None else number("scale", scale, -3e38, 3e38),
         _native.Window(_extent("sliding_window", sliding_window), _extent("chunk_size", chunk_size)),
-        0.0 if softcap is None else number("softcap", softcap, 0, 3e38),
+        _softcap(softcap),
         per_head("alibi_slopes", alibi_slopes, heads),
         per_head("sinks", sinks, heads),
         partials() if flag("split_kv", split_kv) else None,
@@ -126,6 +127,12 @@ def _check_cache(cache: object) -> None:
 
 def _extent(name: str, value: int | None) -> int:
     return 0 if value is None else integer(name, value, 1)
+
+
+def _softcap(value: float | None) -> float:
+    if value is None or not number("softcap", value, 0, _MAX_SOFTCAP):
+        return 0.0
+    return number("softcap", value, 1 / _MAX_SOFTCAP, _MAX_SOFTCAP)
 
 
 def per_head(name: str, value: Tensor | None, heads: int) -> Array | None:
