@@ -101,3 +101,30 @@ def test_a_quantized_model_is_refused_before_its_weights_are_downloaded(hub):
     hub.files["config.json"] = b'{"quantization_config": {"quant_method": "gptq"}}'
     assert "quantized with gptq" in hub.open_model()
     assert hub.downloads == ["config.json"]
+
+
+EXPORT = {
+    "genai_config.json": b'{"model": {"type": "llama", "decoder": {"filename": "model.onnx"}}}',
+    "tokenizer.json": b'{"a": 1}',
+    "model.onnx": b"graph",
+    "model.onnx.data": b"weights",
+}
+
+
+def test_an_onnx_export_is_downloaded_and_completed(hub, tmp_path):
+    hub.files = EXPORT | {"other.onnx": b"unneeded", "training_args.bin": b"pickle"}
+    assert hub.open_model() == "[] True"
+    assert set(hub.downloads) == EXPORT.keys()
+    assert hub.open_model() == "[] False"
+
+    weights = tmp_path / "hub/models--owner--model/snapshots" / COMMIT / "model.onnx.data"
+    weights.unlink()
+    assert hub.open_model(config_only=True) == "[] True"
+    assert weights.exists()
+
+
+def test_onnx_exports_in_folders_are_pointed_out(hub):
+    hub.files = {
+        f"{folder}/{name}": body for folder in ("a-gpu", "cpu/int4") for name, body in EXPORT.items()
+    }
+    assert "hf download owner/model --include 'cpu/int4/*'" in hub.open_model()

@@ -24,25 +24,26 @@ class Checkpoint:
 
     @classmethod
     def open(cls, model: str | os.PathLike[str], *, config_only: bool = False) -> "Checkpoint":
-        """Open a folder or a hub id. With `config_only`, nothing but config.json is downloaded."""
+        """Open a folder or a hub id. With `config_only`, only config.json is downloaded, or a whole export."""
         if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
             raise CheckpointError(f"The model is {model!r}; expected a folder or a hub id.")
         folder = Path(os.path.expanduser(name))
         if os.path.isdir(folder):
-            if is_export(folder):
-                export = ExportConfig(folder.absolute())
-                return cls(name, folder.absolute(), export, export.search)
-            _check_folder(folder, config_only)
+            if not is_export(folder):
+                _check_folder(folder, config_only)
         elif name.lower().endswith(".gguf") or os.path.isfile(folder):
             refuse_other_formats("The model", [name])
             raise CheckpointError(f"{name} is a file; expected a model's folder. Pass the folder it is in.")
         elif isinstance(model, str) and hub.is_hub_id(name):
             folder = hub.fetch(name, config_only=True)
-            if not config_only:
+            if not config_only and not is_export(folder):
                 _read_config(name, folder)  # refuse a quantized model before downloading its weights
                 folder = hub.fetch(name, config_only=False)
         else:
             raise CheckpointError(f"There is no folder {name!r}. Pass a folder or a hub id (owner/name).")
+        if is_export(folder):
+            export = ExportConfig(folder.absolute())
+            return cls(name, folder.absolute(), export, export.search)
         generation_config = read_json(folder / "generation_config.json", optional=True)
         return cls(name, folder.absolute(), _read_config(name, folder), generation_config)
 

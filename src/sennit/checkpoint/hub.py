@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from sennit.checkpoint.export import EXPORT_FILE, graph_files, is_export, lists_export
 from sennit.checkpoint.files import one_line, read_json, read_text
 from sennit.checkpoint.quantized import MANIFEST_FILE, shard_names
 from sennit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, read_index, refuse_other_formats
@@ -30,9 +31,9 @@ def is_hub_id(name: str) -> bool:
 
 
 def fetch(repo: str, *, config_only: bool) -> Path:
-    """The cache's folder for `repo`, after downloading whatever it lacks."""
+    """The cache's folder for `repo`, after downloading whatever it lacks. An ONNX export's graph is its config."""
     folder = _cached_snapshot(repo)
-    if folder is not None and (config_only or _is_complete(folder)):
+    if folder is not None and ((config_only and not is_export(folder)) or _is_complete(folder)):
         return folder
 
     from huggingface_hub import errors
@@ -77,17 +78,30 @@ def _download(repo: str, revision: str | None, config_only: bool) -> Path:
 
     cache = _cache_folder()
     names = set(list_repo_files(repo, revision=revision))
-    if not config_only or CONFIG_FILE not in names:
-        refuse_other_formats(repo, names)
-    if CONFIG_FILE not in names:
-        raise CheckpointError(f"{repo} has no {CONFIG_FILE}; expected a model in transformers' format.")
-    folder = Path(hf_hub_download(repo, CONFIG_FILE, revision=revision, cache_dir=cache)).parent
-    if not config_only:
+    if not (exported := lists_export(names)):
+        _check_listing(repo, names, config_only)
+    config_file = EXPORT_FILE if exported else CONFIG_FILE
+    folder = Path(hf_hub_download(repo, config_file, revision=revision, cache_dir=cache)).parent
+    if exported or not config_only:
         # Weights come last: the index names them, and a copy that has them then has everything.
         snapshot_download(repo, revision=folder.name, cache_dir=cache, allow_patterns=_small_files(names))
         if weights := _weight_files(folder, names):
             snapshot_download(repo, revision=folder.name, cache_dir=cache, allow_patterns=weights)
     return folder
+
+
+def _check_listing(repo: str, names: Collection[str], config_only: bool) -> None:
+    exports = sorted(os.path.dirname(name) for name in names if name.endswith(f"/{EXPORT_FILE}"))
+    if exports and not {SINGLE_FILE, INDEX_FILE, MANIFEST_FILE} & set(names):
+        choice = next((name for name in exports if "cpu" in name), exports[0])
+        raise CheckpointError(
+            f"{repo} has its ONNX exports in folders; download one for the CPU and pass its folder: "
+            f"hf download {repo} --include '{choice}/*' --local-dir ."
+        )
+    if not config_only or CONFIG_FILE not in names:
+        refuse_other_formats(repo, names)
+    if CONFIG_FILE not in names:
+        raise CheckpointError(f"{repo} has no {CONFIG_FILE}; expected a model in transformers' format.")
 
 
 def _settings_files(names: Collection[str]) -> list[str]:
@@ -97,10 +111,14 @@ def _settings_files(names: Collection[str]) -> list[str]:
 
 def _small_files(names: Collection[str]) -> list[str]:
     lists = () if SINGLE_FILE in names else (INDEX_FILE, MANIFEST_FILE)
+    if lists_export(names):
+        return [*_settings_files(names), EXPORT_FILE]
     return _settings_files(names) + [name for name in lists if name in names]
 
 
 def _weight_files(folder: Path, names: Collection[str]) -> list[str]:
+    if lists_export(names):
+        return graph_files(folder, names)
     if SINGLE_FILE in names:
         return [SINGLE_FILE]
     if INDEX_FILE in names:
@@ -123,7 +141,7 @@ def _is_complete(folder: Path) -> bool:
         return False
     present = _present_files(folder)
     if (names := _saved_listing(folder)) is not None:
-        return present.issuperset(_small_files(names))
+        return present.issuperset(_small_files(names)) and present.issuperset(_weight_files(folder, names))
     # With no listing, ask for the usual files, bar those that the client has recorded as not on the hub.
     known = present | _present_files(folder.parents[1] / ".no_exist" / folder.name)
     return known.issuperset(("tokenizer.json", "tokenizer_config.json", "generation_config.json"))
@@ -143,7 +161,7 @@ def _cached_snapshot(repo: str) -> Path | None:
     if not os.path.isfile(reference := root / "refs" / "main"):
         return None
     folder = root / "snapshots" / read_text(reference).strip()
-    return folder if (folder / CONFIG_FILE).is_file() else None
+    return folder if (folder / CONFIG_FILE).is_file() or is_export(folder) else None
 
 
 def _cache_folder() -> Path:

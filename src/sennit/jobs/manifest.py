@@ -28,7 +28,7 @@ _FREE_OPTIONS = (
     "max_step_seconds",
     "speculation",
 )
-_EXPORT_FILES = ("genai_config.json", "*.onnx*", "*.data")
+_EXPORT_FILES = ("*.onnx*", "*.data")
 _DIGESTS = {"model": "another model", "input": "another input"}
 
 
@@ -120,7 +120,7 @@ def _model_digest(folder: Path) -> str:
     digest, names = hashlib.sha256(), hub.model_files(folder)
     if is_export(folder):
         found = {path for pattern in _EXPORT_FILES for path in folder.rglob(pattern)}
-        names += sorted(path.relative_to(folder).as_posix() for path in found if path.is_file())
+        names = sorted({*names, *(path.relative_to(folder).as_posix() for path in found if path.is_file())})
     for name in names:
         target = (folder / name).resolve()
         if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
