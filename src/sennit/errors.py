@@ -13,9 +13,17 @@ class InvalidArgumentError(SennitError, ValueError):
         self.argument = argument
 
 
+class PromptTooLongError(InvalidArgumentError):
+    """A prompt that doesn't fit the context or the cache."""
+
+
 class CheckpointError(SennitError, ValueError):
     """A model that can't be found, can't be read, or can't be computed correctly."""
 
 
 class GenerationError(SennitError, RuntimeError):
     """A request that was accepted and then failed."""
+
+
+class DeadEndError(GenerationError):
+    """A request whose own options left no token to choose."""

@@ -48,7 +48,7 @@ def guarded(tmp_path_factory, states_folder):
     folder = copy_checkpoint(tmp_path_factory.mktemp("poisoned"))
     edit_weights(folder, poison)
     flags = ["--max-queued-sequences=4", "--max-body-size=64KiB", "--logprobs-mode=processed_logprobs"]
-    flags += [f"--allowed-origins={ORIGIN}", "--allowed-hosts=models.test"]
+    flags += [f"--allowed-origins={ORIGIN}", "--allowed-hosts=models.test", "--model-aliases=a,b"]
     flags += [f"--hidden-states-dir={states_folder}", "--hidden-states-layers=-1,0"]
     with Server(folder, *flags, key=KEY) as server:
         yield server

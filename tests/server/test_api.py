@@ -78,8 +78,15 @@ def test_odd_values_in_any_field_get_an_answer_or_a_4xx(open_llm, hybrid_folder)
             accepted += [
                 (name, value) for value in ODD_VALUES if attempt({name: value}) and value is not None
             ]
+        accepted.remove(("seed", -1))  # a random one
         for _ in range(150):
             attempt(dict(rng.sample(accepted, 5)))
+
+
+@pytest.mark.parametrize("penalty", [1e-300, 1e300])
+def test_a_penalty_beyond_fp32_still_leaves_a_token(llm, penalty):
+    body = {"prompt": "abcdefgh", "guided_regex": "abcdefgh", "repetition_penalty": penalty}
+    assert respond(llm, Api(llm, SETTINGS).completion(body))["choices"][0]["text"] == "abcdefgh"
 
 
 def test_special_tokens_that_mark_calls_reach_the_parser(open_llm, tmp_path):
@@ -96,6 +103,21 @@ def test_special_tokens_that_mark_calls_reach_the_parser(open_llm, tmp_path):
     message = respond(llm, call)["choices"][0]["message"]
     assert message["content"] is None
     assert [x["function"] for x in message["tool_calls"]] == [{"name": "f", "arguments": "{}"}]
+
+
+def test_the_template_for_tools_decides_the_format_and_must_show_them(open_llm, tmp_path):
+    folder = copy_checkpoint(tmp_path)
+    for_tools = "{# [TOOL_CALLS] [ARGS] #}{% if messages[0].role == 'user' %}{{ tools }}{% endif %}Go:"
+    templates = [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": for_tools}]
+    edit_json(folder / "tokenizer_config.json", chat_template=templates)
+    llm = open_llm(folder)
+    api = Api(llm, SETTINGS)
+    body = {"messages": HELLO, "tools": [{"function": {"name": "f"}}], "tool_choice": "required", "seed": 0}
+    reply = respond(llm, api.chat({**body, "parallel_tool_calls": False, "return_token_ids": True}))
+    assert bytes(reply["choices"][0]["token_ids"]).startswith(b"[TOOL_CALLS]f[ARGS]")
+    for prepare in (api.chat, api.render):
+        with refused("left the tool 'f' out of the prompt"):
+            prepare({**body, "messages": [{"role": "system", "content": ""}]})
 
 
 def test_a_model_without_a_tokenizer_serves_token_ids_with_its_own_defaults(open_llm, tmp_path):

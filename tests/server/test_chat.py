@@ -165,3 +165,42 @@ def test_a_response_format_gives_an_object_of_the_clients_class(server):
 def test_json_mode_gives_an_object(guarded):
     reply = guarded.chat(response_format={"type": "json_object"}, logit_bias={str(ord("}")): 100})
     assert reply.choices[0].message.content == "{}"
+
+
+def test_with_tools_and_a_format_the_reply_is_a_call_or_formatted_content(reply):
+    def ask(first_character):
+        extra = {"reasoning_effort": "none", "guided_choice": ["yes"]}
+        bias = {str(ord(first_character)): 100}
+        return reply(extra, tools=TOOLS, parallel_tool_calls=False, logit_bias=bias, seed=0, max_tokens=200)
+
+    assert (ask("y").message.content, len(calls_of(ask("<")))) == ("yes", 1)
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_template_without_a_call_format_gets_tools_as_text(guarded, choice):
+    extra = script(call("say", "a")) if choice == "auto" else None
+    options = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False, "seed": 0}
+    [answer] = guarded.chat(extra=extra, **options).choices
+    [(name, arguments)] = calls_of(answer)
+    results = [{"role": "tool", "content": text} for text in "12"]
+    text = rendered(guarded, [*HELLO, answer.message.model_dump(), *results, *HELLO], tools=TOOLS)
+    _, first, second, third, _ = text.split("<|turn|>")
+    assert all(json.dumps(tool["function"]) in first for tool in TOOLS)
+    assert second == f"assistant\n{call(name, arguments['text'])}</s>"
+    assert (
+        third == "user\n" + "".join(f"<tool_response>\n{x}\n</tool_response>\n" for x in "12") + "Hello</s>"
+    )
+
+
+def test_the_habits_of_llama_servers_clients_are_understood(server, guarded):
+    def content(**fields):
+        body = {"messages": HELLO, "model": "b", "max_tokens": 12, **fields}
+        return guarded.post("/chat/completions", **body).json()["choices"][0]["message"]["content"]
+
+    assert content(seed=-1) != content(seed=-1)
+    assert content(top_p=0) == content(temperature=0)
+    assert content(max_tokens=-1, **script("a" * 20)) == "a" * 20
+    assert content(json_schema={"const": 7}).strip() == "7"
+    for kind in ("json_object", "json_schema"):
+        assert content(response_format={"type": kind, "schema": {"const": 7}}).strip() == "7"
+    assert server.http.get("/models").json() == server.http.get("/v1/models").json()

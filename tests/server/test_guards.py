@@ -29,7 +29,7 @@ def nested(depth):
         ({"n": 0}, "n"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"stop": ["a"] * 257}, "stop"),
         ({"stop_token_ids": [301]}, "stop_token_ids"),
         ({"logit_bias": {"one": 1}}, "logit_bias"),
@@ -42,6 +42,7 @@ def nested(depth):
         ({"best_of": 2}, "best_of"),
         ({"suffix": "end"}, "suffix"),
         ({"mirostat": 2}, "mirostat"),
+        ({"repeat_penalty": 1.1}, "repeat_penalty"),
         ({"guided_regex": "("}, "guided_regex"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
         ({"guided_regex": "", "min_tokens": 2}, "guided_regex"),
@@ -84,13 +85,19 @@ def test_a_bad_chat_is_refused_by_field(server, fields, param):
     assert error_of(server.post(CHAT, **{"messages": HELLO, **fields}))["param"] == param
 
 
-def test_tools_are_refused_where_calls_cant_be_read(guarded):
-    assert error_of(guarded.post(CHAT, messages=HELLO, tools=[TOOL]))["param"] == "tools"
+def test_an_overlong_prompt_has_the_code_and_words_that_agents_look_for(server):
+    error = error_of(server.post(CHAT, messages=[{"role": "user", "content": "a" * 2048}]))
+    assert error["code"] == "context_length_exceeded"
+    assert "exceeds the available context size" in error["message"]
 
 
 def test_fields_without_effect_are_accepted(server):
     fields = {"user": "me", "best_of": 1, "suffix": None, "mirostat": None, "top_k": 40.0, "max_tokens": 1}
     assert server.post(COMPLETIONS, prompt="a", **fields).status_code == 200
+    fields = {"repeat_penalty": 1.0, "mirostat": 0, "n_predict": -1, "id_slot": 0, "functions": []}
+    fields |= {"stream_options": {"include_obfuscation": True}, "prompt_cache_options": {}, "max_tokens": 1}
+    tools = [{**TOOL, "cache_control": {"type": "ephemeral"}}]
+    assert server.post(CHAT, messages=HELLO, tools=tools, **fields).status_code == 200
 
 
 @pytest.mark.parametrize(

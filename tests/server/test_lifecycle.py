@@ -89,6 +89,23 @@ def test_nan_logits_fail_that_request_alone(guarded):
     assert guarded.http.get("/health").status_code == 200
 
 
+def test_nan_logits_under_a_grammar_are_not_blamed_on_it(guarded):
+    error = error_of(guarded.post(COMPLETIONS, prompt=[1, NAN_TOKEN], guided_regex="a+"), 500)
+    assert "NaN" in error["message"]
+    error = error_of(guarded.post(COMPLETIONS, prompt=[1], guided_regex="", min_tokens=1))
+    assert "no token is allowed" in error["message"]
+
+
+def test_metrics_count_drafted_and_accepted_tokens(server):
+    before = server.metrics()
+    server.complete("a" * 16, logit_bias={str(ord("a")): 100}, max_tokens=24)
+    after = server.metrics()
+    drafted, accepted = (
+        after[x] - before[x] for x in ("num_drafted_tokens_total", "num_accepted_tokens_total")
+    )
+    assert 0 < accepted <= drafted
+
+
 def test_metrics_count_tokens_and_hold_every_statistic(server):
     before = server.metrics()
     server.complete(extra={"ignore_eos": True}, max_tokens=5, n=2)

@@ -60,7 +60,7 @@ class Model:
         """Whether the pieces, each encoded alone, are a whole reply."""
         constraint = self._grammars.compile(params, self.tokenizer)
         for token in [*(t for piece in pieces for t in self.tokenizer.encode(piece, False)), EOS]:
-            if not constraint.allowed()[token // 32] >> (token % 32) & 1:
+            if not constraint.allowed()[0, token // 32] >> (token % 32) & 1:
                 return False
             constraint.accept(token)
         return True

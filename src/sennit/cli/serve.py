@@ -21,6 +21,9 @@ def serve(
     served_model_name: Annotated[
         str | None, typer.Option(help="What clients call it. By default, MODEL.")
     ] = None,
+    model_aliases: Annotated[
+        str, typer.Option(help="More names that a request may give it, with commas. * is any.")
+    ] = "",
     api_key: Annotated[
         str | None, typer.Option(envvar="SENNIT_API_KEY", help="Required on every route but /health.")
     ] = None,
@@ -64,6 +67,7 @@ def serve(
             allowed_hosts = "" if is_local else "*"
         settings = Settings(
             model_name=served_model_name or model,
+            model_aliases=_split(model_aliases),
             api_key=api_key,
             allowed_hosts=(*LOOPBACK_HOSTS, host, *_split(allowed_hosts)),
             allowed_origins=_split(allowed_origins),
@@ -85,5 +89,5 @@ def _layers(text: str) -> list[int | str]:
     return [int(word) if re.fullmatch(r"-?\d{1,9}", word) else word for word in _split(text)]
 
 
-def _split(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",") if item.strip()]
+def _split(text: str) -> tuple[str, ...]:
+    return tuple(item.strip() for item in text.split(",") if item.strip())

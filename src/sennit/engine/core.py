@@ -12,7 +12,7 @@ from sennit.engine.runner import Result
 from sennit.engine.scheduler import Chunk, Scheduler
 from sennit.engine.speculation import Speculator
 from sennit.engine.taps import Courier
-from sennit.errors import GenerationError
+from sennit.errors import DeadEndError, GenerationError
 
 # With only connectors to wait for, new commands are still seen this often.
 _BACKLOG_WAIT_SECONDS = 0.01
@@ -157,8 +157,12 @@ class EngineCore:
         for index, (token, logprobs) in enumerate(result):
             chunk.num_accepted, chunk.end = index, chunk.end + (index > 0)
             if token is None:
-                problem = "its logits are NaN or infinite, or no token is allowed"
-                return GenerationError(f"the request failed by token {chunk.end}: {problem}")
+                failure = f"the request failed by token {chunk.end}"
+                if sequence.has_a_choice(self.model.decoder.vocab_size):
+                    return GenerationError(f"{failure}: its logits are NaN or infinite; check the weights")
+                return DeadEndError(
+                    f"{failure}: no token is allowed; loosen its grammar, min_tokens or logit_bias"
+                )
             metrics = sequence.request.output.metrics
             metrics.first_token_time = metrics.first_token_time or time.perf_counter()
             self._num_generated_tokens += 1

@@ -12,7 +12,7 @@ from sennit.engine.params import SamplingParams
 from sennit.engine.request import Prompt, Request
 from sennit.engine.structured import Grammars
 from sennit.engine.taps import TapPlanner
-from sennit.errors import CheckpointError, InvalidArgumentError
+from sennit.errors import CheckpointError, InvalidArgumentError, PromptTooLongError
 from sennit.text import Tokenizer
 
 # No vocabulary has tokens this long on average, so longer text is refused without tokenizing it.
@@ -152,12 +152,12 @@ class Intake:
         if num_characters > _MAX_CHARACTERS_PER_TOKEN * self.limits.max_model_len:
             raise self._too_long(f"{num_characters} characters")
 
-    def _too_long(self, size: str) -> InvalidArgumentError:
+    def _too_long(self, size: str) -> PromptTooLongError:
         limits = self.limits
         if limits.is_bound_by_budget:
             limit = f"the cache budget of {limits.budget_bytes} bytes holds {limits.max_model_len} tokens"
-            return InvalidArgumentError(
+            return PromptTooLongError(
                 f"the prompt has {size}; {limit}, so shorten it or raise cache_memory", "prompt"
             )
         limit = f"the context (max_model_len) is {limits.max_model_len} tokens"
-        return InvalidArgumentError(f"the prompt has {size}; {limit}, so shorten it", "prompt")
+        return PromptTooLongError(f"the prompt has {size}; {limit}, so shorten it", "prompt")

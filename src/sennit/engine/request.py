@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+import numpy as np
+
 from sennit import _native
 from sennit.cache.manager import Lease
 from sennit.engine.connectors import RowsHeader
@@ -33,7 +35,7 @@ def make_sampler(
         top_p=max(params.top_p, 1e-30),
         min_p=params.min_p,
         top_k=params.top_k,
-        repetition_penalty=params.repetition_penalty,
+        repetition_penalty=min(max(params.repetition_penalty, 1e-30), 1e30),  # else fp32 makes NaN
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
         seed=seed,
@@ -181,6 +183,17 @@ class Sequence:
         if scored is None or self.output.index or len(scored) == self.request.num_prompt_tokens:
             return None
         return len(scored) - 1
+
+    def has_a_choice(self, vocab_size: int) -> bool:
+        """Whether the request's options allow any next token. The sampler doesn't say why it found none."""
+        params = self.request.params
+        allowed = np.ones(vocab_size, np.uint8)
+        if self.constraint is not None:
+            allowed = np.unpackbits(self.constraint.allowed().view(np.uint8), bitorder="little")[:vocab_size]
+        banned = {token for token, bias in (params.logit_bias or {}).items() if bias == -np.inf}
+        if len(self.output.token_ids) < params.min_tokens:
+            banned |= self.request.stop_tokens
+        return not banned.issuperset(np.flatnonzero(allowed).tolist())
 
     def start(self) -> None:
         """Called at first admission, so that a long queue holds little memory."""

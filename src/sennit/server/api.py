@@ -13,7 +13,6 @@ from sennit.server.call import Call
 from sennit.server.chat import ChatCall
 from sennit.server.completions import CompletionCall
 from sennit.server.hidden import HiddenStatesPolicy
-from sennit.server.parsing import ReplyFormat
 from sennit.server.settings import Settings
 from sennit.server.wire import ApiError, Json, blaming
 
@@ -26,8 +25,6 @@ class Api:
     def __init__(self, llm: LLM, settings: Settings) -> None:
         self._intake, self._settings = llm._intake, settings
         self._intake.default_params()  # a bad generation_config fails now, not at every request
-        tokenizer = self._intake.tokenizer
-        self._format = ReplyFormat.detect((tokenizer and tokenizer.chat_template) or "")
         self._hidden = HiddenStatesPolicy(llm, settings)
         self._max_model_len = llm.max_model_len
         self._created = int(time.time())
@@ -40,7 +37,7 @@ class Api:
     def chat(self, given: Any) -> Call:
         body = self._parse(ChatBody, given)
         self._check_count(1, body.n)
-        return ChatCall(self._intake, self._settings, body, self._hidden.params(body), self._format)
+        return ChatCall(self._intake, self._settings, body, self._hidden.params(body))
 
     def render(self, given: Any) -> Json:
         body = self._parse(ChatBody, given)
@@ -81,12 +78,11 @@ class Api:
         }
 
     def model(self, name: str | None = None) -> Json:
-        """The served model's entry. Any other name is refused."""
+        """The served model's entry. Any name but its own and its aliases is refused."""
         served = self._settings.model_name
-        if name and name != served:
-            raise ApiError(
-                404, f"model is {reprlib.repr(name)}; expected {served!r}", "model", "model_not_found"
-            )
+        if name and name != served and not {name, "*"} & set(self._settings.model_aliases):
+            message = f"model is {reprlib.repr(name)}; expected {served!r}, or a name in --model-aliases"
+            raise ApiError(404, message, "model", "model_not_found")
         return {
             "id": served,
             "object": "model",

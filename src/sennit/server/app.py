@@ -61,12 +61,14 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
         {
             "/v1/completions": (CompletionBody, generating(api.completion)),
             "/v1/chat/completions": (ChatBody, generating(api.chat)),
+            "/chat/completions": (ChatBody, generating(api.chat)),  # llama-server's clients may omit /v1
             "/v1/chat/completions/render": (ChatBody, answering(api.render)),
             "/tokenize": (TokenizeBody, answering(api.tokenize)),
             "/detokenize": (DetokenizeBody, answering(api.detokenize)),
         },
     )
 
+    @app.get("/models")
     @app.get("/v1/models")
     async def list_models() -> Response:
         return json_response({"object": "list", "data": [api.model()]})

@@ -1,9 +1,10 @@
 """The request bodies. These check types and sizes, and `SamplingParams` checks its own ranges."""
 
+import math
 import reprlib
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from sennit.errors import InvalidArgumentError
 from sennit.server.settings import MAX_LIST_LENGTH, MAX_MESSAGES, MAX_TOP_LOGPROBS
@@ -38,6 +39,7 @@ class Body(_Object):
         (
             *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
             *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "request_id", "priority"),
+            *("prompt_cache_options", "id_slot", "timings_per_token", "return_progress", "keep_alive"),
         )
     )
     _NEUTRAL: ClassVar[Json] = {
@@ -51,6 +53,14 @@ class Body(_Object):
         "verbosity": "medium",
         "add_special_tokens": False,
         "spaces_between_special_tokens": True,
+        "include_reasoning": True,
+        "functions": [],
+        # llama-server's
+        **dict.fromkeys(("repeat_penalty", "typical_p", "tfs_z"), 1),
+        **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "n_probs"), 0),
+        "n_predict": -1,
+        "grammar": "",
+        "reasoning_format": "auto",
     }
 
     model: str | None = None
@@ -103,7 +113,7 @@ def _explain(failure: ValidationError, given: Any) -> InvalidArgumentError:
 class StreamOptions(_Object):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False  # padding, which is no part of the answer
 
 
 class JsonSchema(_Object):
@@ -116,6 +126,7 @@ class JsonSchema(_Object):
 class ResponseFormat(_Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    definition: Json | None = Field(None, alias="schema")  # llama-server's place for it
 
 
 class StructuredOutputs(_Object):
@@ -171,11 +182,23 @@ class GenerationBody(PromptOptions, Sampling):
     cache_salt: str | None = Field(None, max_length=1024)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    json_schema: Json | None = None
     guided_json: Json | str | None = None
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None
     hidden_states: HiddenStates | None = None
     kv_transfer_params: KvTransferParams | None = None
+
+    @field_validator("seed", "max_tokens", mode="after", check_fields=False)
+    @classmethod
+    def _minus_one_is_none(cls, value: int | None) -> int | None:
+        """So llama-server's clients ask for a random seed, and for no limit."""
+        return None if value == -1 else value
+
+    @field_validator("top_p")
+    @classmethod
+    def _zero_keeps_one_token(cls, value: float | None) -> float | None:
+        return math.ulp(0) if value == 0 else value
 
 
 class CompletionBody(GenerationBody):
@@ -199,6 +222,7 @@ class Function(FunctionName):
 class Tool(_Object):
     type: Literal["function"] = "function"
     function: Function
+    cache_control: Json | None = None  # a hint that some agents add; every prefix is cached anyway
 
 
 class NamedTool(_Object):

@@ -13,9 +13,9 @@ from sennit.engine.outputs import Delta, RequestOutput
 from sennit.engine.params import SamplingParams
 from sennit.engine.request import Prompt, Request
 from sennit.engine.structured import StructuredOutputsParams
-from sennit.errors import GenerationError, InvalidArgumentError
+from sennit.errors import DeadEndError, InvalidArgumentError
 from sennit.server import hidden
-from sennit.server.bodies import GenerationBody, JsonSchema, Sampling
+from sennit.server.bodies import GenerationBody, Sampling
 from sennit.server.logprobs import Speller
 from sennit.server.settings import MAX_REPLY_ENTRIES, Settings
 from sennit.server.wire import ApiError, Json, blaming
@@ -84,10 +84,10 @@ class Call(ABC):
             return request.future.result()
         except CancelledError:
             raise ApiError(503, "the server stopped before the reply was finished; send it again") from None
+        except DeadEndError as error:
+            field = "min_tokens" if request.constraint is None else self._constraint_field
+            raise ApiError(400, str(error), field) from error
         except Exception as error:
-            # A grammar can leave no token to choose, alone or with min_tokens. The caller can mend that.
-            if isinstance(error, GenerationError) and request.constraint is not None:
-                raise ApiError(400, str(error), self._constraint_field) from error
             raise ApiError.of(error) from error
 
     @abstractmethod
@@ -158,11 +158,14 @@ def _constraint(body: GenerationBody) -> tuple[str, StructuredOutputsParams | No
     """The field that constrains the reply, of the several that can, and what it asks."""
     given: dict[str, Json] = {}
     if (form := body.response_format) is not None and form.type != "text":
-        if form.type == "json_schema" and form.json_schema is None:
+        if form.type == "json_schema" and form.json_schema is None and form.definition is None:
             raise InvalidArgumentError(
                 "response_format.json_schema is missing; its type requires it", "response_format.json_schema"
             )
-        given["response_format"] = {"json": (form.json_schema or JsonSchema()).definition}
+        schema = (form.json_schema or form).definition
+        given["response_format"] = {"json": {"type": "object"} if schema is None else schema}
+    if body.json_schema is not None:
+        given["json_schema"] = {"json": body.json_schema}
     if body.structured_outputs is not None:
         given["structured_outputs"] = body.structured_outputs.model_dump(by_alias=True)
     for kind in ("json", "regex", "choice"):

@@ -13,8 +13,8 @@ from sennit.errors import InvalidArgumentError
 from sennit.server.bodies import ChatBody, NamedTool
 from sennit.server.call import Call
 from sennit.server.logprobs import chat_logprobs, ranked_logprobs
-from sennit.server.parsing import Content, Reasoning, ReplyFormat, ReplyParser
-from sennit.server.prompts import chat_prompt, tool_schemas
+from sennit.server.parsing import Content, Reasoning, ReplyParser
+from sennit.server.prompts import chat_prompt, reply_format, tool_schemas
 from sennit.server.settings import Settings
 from sennit.server.wire import Json, blaming
 
@@ -26,15 +26,10 @@ class ChatCall(Call):
     _body: ChatBody
 
     def __init__(
-        self,
-        intake: Intake,
-        settings: Settings,
-        body: ChatBody,
-        taps: HiddenStatesParams | None,
-        reply_format: ReplyFormat,
+        self, intake: Intake, settings: Settings, body: ChatBody, taps: HiddenStatesParams | None
     ) -> None:
         super().__init__(intake, settings, body, taps)
-        self._format = reply_format
+        self._format = reply_format(intake, body)
         self._messages: dict[int, _Message] = {}  # of the choices that have begun
         self._has_sent_prompt = False
         if body.top_logprobs and not body.logprobs:
@@ -48,7 +43,7 @@ class ChatCall(Call):
             logprobs=body.top_logprobs if body.logprobs else None,
             **({} if max_tokens is None else {"max_tokens": max_tokens}),
         )
-        ids = map(intake.need_tokenizer("chat").backend.token_to_id, reply_format.special_markers)
+        ids = map(intake.need_tokenizer("chat").backend.token_to_id, self._format.special_markers)
         prompt = replace(prompt, kept_tokens=frozenset(token for token in ids if token is not None))
         with blaming("messages", "prompt"):
             self._add_requests([prompt], params, repeats_prompt=False)
@@ -61,32 +56,26 @@ class ChatCall(Call):
         if not names or (isinstance(choice, NamedTool) and choice.function.name not in names):
             found = choice.function.name if isinstance(choice, NamedTool) else choice
             raise check.refuse("tool_choice", found, "a request whose tools hold such a function")
-        if not self._format.supports_tools:
-            raise InvalidArgumentError(
-                "tools is set, but this model's chat template has no known format for calls; leave it out",
-                "tools",
-            )
         if self._constraint is not None and choice != "auto":
             raise InvalidArgumentError(
                 f"tool_choice forces a call and {self._constraint_field} forces content; expected one of them",
                 "tool_choice",
             )
-        return tool_schemas(body) if self._constraint is None else None
+        return tool_schemas(body)
 
     def _constrain(self) -> None:
         body, choice, tokenizer = self._body, self._body.tool_choice, self._intake.need_tokenizer("chat")
-        if self._constraint is not None:
-            with blaming(self._constraint_field, "structured_outputs"):
-                self._constraint = self._format.after_reasoning(
-                    self._constraint, self._prompt_text, tokenizer
-                )
-        elif self._tools is not None and choice != "auto":
-            name = choice.function.name if isinstance(choice, NamedTool) else None
+        content, tools, prompt_text = self._constraint, self._tools, self._prompt_text
+        if content is None:
             self._constraint_field = "tools"
-            with blaming("tools", "structured_outputs"):
+        with blaming(self._constraint_field, "structured_outputs"):
+            if tools is not None and (choice != "auto" or content is not None):
+                name = choice.function.name if isinstance(choice, NamedTool) else None
                 self._constraint = self._format.grammar(
-                    self._tools, name, body.parallel_tool_calls, self._prompt_text, tokenizer
+                    tools, name, body.parallel_tool_calls, prompt_text, tokenizer, content
                 )
+            elif content is not None:
+                self._constraint = self._format.after_reasoning(content, prompt_text, tokenizer)
 
     def _choice(self, index: int, request: Request, delta: Delta) -> Json | None:
         body = self._body

@@ -1,12 +1,16 @@
 """From a body's text, ids or messages to the engine's prompts."""
 
+import json
 from dataclasses import replace
 from typing import Any
 
 from sennit import validation as check
 from sennit.engine.intake import Intake
 from sennit.engine.request import Prompt
+from sennit.errors import InvalidArgumentError
 from sennit.server.bodies import ChatBody, CompletionBody, PromptOptions, TemplateOptions
+from sennit.server.parsing import ReplyFormat
+from sennit.server.plain_tools import spell_out_tools
 from sennit.server.wire import Json, blaming
 from sennit.text import ChatPrompt
 
@@ -29,7 +33,9 @@ def chat_prompt(intake: Intake, body: ChatBody, max_tokens: int | None) -> Promp
     with blaming("messages", "prompt"):
         if body.truncate_prompt_tokens is None:
             messages, options = _template_input(intake, body, body.messages)
-            return intake.chat_prompt(messages, body.cache_salt, **options)
+            prompt = intake.chat_prompt(messages, body.cache_salt, **options)
+            _check_tools_are_shown(body, prompt.text or "")
+            return prompt
         token_ids = truncate(intake, body, render(intake, body, body.messages).token_ids, max_tokens)
         text = intake.need_tokenizer("chat").decode(token_ids, skip_special_tokens=False)
         return replace(intake.prompt(token_ids), text=text, cache_salt=body.cache_salt, is_chat=True)
@@ -39,7 +45,13 @@ def render(intake: Intake, body: TemplateOptions, messages: list[Json]) -> ChatP
     """A chat's tokens, even if they don't fit the context."""
     with blaming("messages"):
         messages, options = _template_input(intake, body, messages)
-        return intake.need_tokenizer("chat").encode_chat(messages, **options)
+        chat = intake.need_tokenizer("chat").encode_chat(messages, **options)
+    _check_tools_are_shown(body, chat.text)
+    return chat
+
+
+def reply_format(intake: Intake, body: TemplateOptions) -> ReplyFormat:
+    return ReplyFormat.detect(_template_source(intake, body))
 
 
 def truncate(intake: Intake, body: PromptOptions, token_ids: list[int], max_tokens: int | None) -> list[int]:
@@ -57,14 +69,33 @@ def tool_schemas(body: TemplateOptions) -> list[Json] | None:
     return [{"type": "function", "function": function} for function in functions] or None
 
 
+def _template_source(intake: Intake, body: TemplateOptions) -> str:
+    tokenizer = intake.need_tokenizer("chat")
+    return (tokenizer.tool_chat_template if body.tools else tokenizer.chat_template) or ""
+
+
+def _check_tools_are_shown(body: TemplateOptions, text: str) -> None:
+    """A template may list tools only beside a turn of some role, or not at all."""
+    for name in (tool.function.name for tool in body.tools):
+        if name not in text and json.dumps(name, ensure_ascii=False) not in text:
+            raise InvalidArgumentError(
+                f"the chat template left the tool {name!r:.60} out of the prompt; "
+                "check that the chat has a user's message, or leave tools out",
+                "tools",
+            )
+
+
 def _template_input(intake: Intake, body: TemplateOptions, messages: list[Json]) -> tuple[list[Json], Json]:
-    if "developer" not in (intake.need_tokenizer("chat").chat_template or ""):
+    if "developer" not in _template_source(intake, body):
         messages = [{**m, "role": "system"} if m.get("role") == "developer" else m for m in messages]
+    tools = tool_schemas(body)
+    if not reply_format(intake, body).supports_tools:
+        messages, tools = spell_out_tools(messages, tools), None
     variables = body.chat_template_kwargs
     if (effort := body.reasoning_effort) is not None:
         variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
     return messages, {
-        "tools": tool_schemas(body),
+        "tools": tools,
         "add_generation_prompt": body.add_generation_prompt,
         "continue_final_message": body.continue_final_message,
         "chat_template_kwargs": variables,

@@ -19,6 +19,7 @@ LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model_name: str  # what clients call the model
+    model_aliases: Sequence[str] = ()  # more names that a request may give; "*" is any
     logprobs_mode: str = "raw_logprobs"
     hidden_states_dir: str | os.PathLike[str] | None = None
     hidden_states_layers: Sequence[int | str] | None = None  # by default, those that EAGLE-3 trains on
@@ -38,7 +39,7 @@ class Settings:
             raise InvalidArgumentError("the API key is empty or has spaces at its ends; expected neither")
         if self.hidden_states_layers is not None and self.hidden_states_dir is None:
             raise InvalidArgumentError("hidden_states_layers is given without hidden_states_dir; add that")
-        for name in ("allowed_hosts", "allowed_origins"):
+        for name in ("model_aliases", "allowed_hosts", "allowed_origins"):
             if isinstance(getattr(self, name), str):
                 raise check.refuse(name, getattr(self, name), "a list of strings")
         check.choice("logprobs_mode", self.logprobs_mode, ("raw_logprobs", "processed_logprobs"))

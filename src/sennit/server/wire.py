@@ -8,7 +8,7 @@ from typing import Any
 
 import pydantic_core
 
-from sennit.errors import InvalidArgumentError, SennitError
+from sennit.errors import InvalidArgumentError, PromptTooLongError, SennitError
 
 Json = dict[str, Any]
 
@@ -27,6 +27,9 @@ class ApiError(SennitError):
     def of(cls, error: BaseException) -> "ApiError":
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, PromptTooLongError):  # agents shorten their history on this code or these words
+            message = f"the request exceeds the available context size: {error}"
+            return cls(400, message, error.argument, "context_length_exceeded")
         if isinstance(error, InvalidArgumentError):
             return cls(400, str(error), error.argument)
         return cls(

@@ -28,6 +28,7 @@ class Tokenizer:
         self.eos_token_id = id_of("eos_token")
         self.pad_token_id = id_of("pad_token")
         self.chat_template = templates.get("default")
+        self.tool_chat_template = templates.get("tool_use", self.chat_template)  # for a chat with tools
         special = {i: token for i, token in backend.get_added_tokens_decoder().items() if token.special}
         self._special_ids = frozenset(special)
         self._pieces = Pieces(backend)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from sennit import validation as check
@@ -43,10 +44,11 @@ class ReplyFormat:
         # These must reach the parser as text, even where the tokenizer counts them as special.
         self.special_markers = (*self._syntax.openers, *self._syntax.other_markers, *(thinking_tags or ()))
 
-    @classmethod
-    def detect(cls, chat_template_source: str) -> "ReplyFormat":
+    @staticmethod
+    @lru_cache(maxsize=16)
+    def detect(chat_template_source: str) -> "ReplyFormat":
         source = chat_template_source.replace('\\"', '"')
-        return cls(
+        return ReplyFormat(
             next((syntax for signs, syntax in _SYNTAXES if all(sign in source for sign in signs)), None),
             next((tags for tags in _THINKING_TAGS if any(tag in source for tag in tags)), None),
         )
@@ -62,8 +64,9 @@ class ReplyFormat:
         parallel: bool,
         prompt_text: str,
         tokenizer: Tokenizer,
+        content: StructuredOutputsParams | None = None,
     ) -> StructuredOutputsParams:
-        """A reply of reasoning, if the model thinks, and then calls only. A forced tool is called once."""
+        """Reasoning, if the model thinks, and then calls or else `content`. A forced tool is called once."""
         offered = read_tools(tools)
         if not offered:
             raise check.refuse("tools", tools, "at least one tool, since tool_choice asks for a call")
@@ -74,7 +77,8 @@ class ReplyFormat:
             json_expression(tool.schema, {})
         writer = GrammarWriter(tokenizer)
         calls = self._syntax.grammar(writer, chosen, parallel and forced_name is None)
-        return writer.finish(f"{self._thinking_grammar(writer, prompt_text)} {calls}")
+        answer = calls if content is None else writer.one_of([calls, writer.nested(content)])
+        return writer.finish(f"{self._thinking_grammar(writer, prompt_text)} {answer}")
 
     def after_reasoning(
         self, params: StructuredOutputsParams, prompt_text: str, tokenizer: Tokenizer
