@@ -96,3 +96,22 @@ def test_a_graph_outside_the_folder_is_refused(tmp_path):
     config.write_text(config.read_text().replace("model.onnx", "../model.onnx"))
     with refused("inside the model's folder"):
         LLM(tmp_path)
+
+
+def test_only_a_head_may_follow_the_choice_of_the_last_token(tmp_path):
+    def mix(graph):
+        picked = first(graph, "Unsqueeze").output[0]
+        graph.node.append(
+            helper.make_node("Add", [picked, first(graph, "GroupQueryAttention").output[0]], ["sum"])
+        )
+        graph.output.append(helper.make_tensor_value_info("sum", 1, None))
+
+    with refused("needs every token after it has picked the last"):
+        InferenceSession(edited(export("llama", "int4", "prune_lm_head=true"), tmp_path, mix) / "model.onnx")
+
+
+def test_a_single_node_without_its_lengths_is_refused_at_load():
+    feeds, attributes = make_call([3], 1, 4)
+    del feeds["seqlens_k"]
+    with refused("lacks seqlens_k"):
+        InferenceSession(attention_graph(feeds, attributes))

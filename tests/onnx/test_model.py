@@ -6,6 +6,7 @@ from sennit import SamplingParams
 from sennit.info import describe
 from sennit.onnx import InferenceSession
 from tests.onnx.exports import MODELS, SHORT_CONTEXT, edited, export, logits_of, peer_logits, source
+from tests.support.engine import ScriptedDrafts
 from tests.support.errors import refused
 from tests.support.logprobs import bits, random_tokens, score
 
@@ -84,11 +85,20 @@ def test_chat_uses_the_exports_tokenizer_and_search_settings(open_llm):
     assert (ours.token_ids, ours.text) == (original.token_ids, original.text)
 
 
-@pytest.mark.parametrize("settings", [("fp32",), ("int4",), ("int4", "fuse_mlp_gate_up=true")])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("qwen2", "fp32"),
+        ("qwen2", "int4"),
+        ("phi2", "int4"),
+        ("qwen2", "int4", "fuse_mlp_gate_up=true", "prune_lm_head=true"),
+    ],
+)
 def test_the_plan_is_as_fused_as_a_native_one(settings, open_llm):
-    ours, native = (open_llm(folder) for folder in (export("qwen2", *settings), source("qwen2")))
+    ours, native = (open_llm(folder) for folder in (export(*settings), source(settings[0])))
     labels = [llm._engine.post(lambda core: core.model.runner._labels).result() for llm in (ours, native)]
-    assert [x for x in labels[0] if x != "rotary"] == [x for x in labels[1] if x != "rotary"]
+    assert sorted(x for x in labels[0] if x != "rotary") == sorted(x for x in labels[1] if x != "rotary")
+    assert labels[0].count("rotary") <= labels[1].count("rotary") + 2  # looking up the table, once a step
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int4"])
@@ -96,6 +106,7 @@ def test_info_counts_a_tied_head_once(precision):
     ours, native = describe(export("llama-tied", precision)), describe(source("llama-tied"))
     assert ours["num_parameters"] == pytest.approx(native["num_parameters"], rel=0.02)
     assert (ours["model_type"], ours["bytes_per_token"]) == ("llama", native["bytes_per_token"])
+    assert ours["quantization"] == {"fp32": None, "int4": "int4"}[precision]
 
 
 @pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantization": "int8", "max_model_len": 70}])
@@ -103,6 +114,44 @@ def test_number_formats_apply_to_an_fp32_export(options, open_llm):
     full, small = open_llm(export()), open_llm(export(), **options)
     assert small.stats().weight_bytes < full.stats().weight_bytes
     assert np.abs(score(small, TOKENS) - score(full, TOKENS)).mean() < 0.1
+
+
+def test_an_int4_export_takes_only_its_own_quantization(open_llm):
+    folder = export("llama", "int4")
+    plain, small = open_llm(folder), open_llm(folder, quantization="int4")  # the embedding was left as floats
+    assert plain.quantization == small.quantization == "int4"
+    assert small.stats().weight_bytes < plain.stats().weight_bytes
+    full, rounded, both = (score(llm, TOKENS) for llm in (open_llm(export()), plain, small))
+    assert (
+        np.abs(both - rounded).mean() < np.abs(rounded - full).mean()
+    )  # one matrix costs less than the rest
+    with refused("is 'int8', but the model is exported in int4"):
+        open_llm(folder, quantization="int8")
+
+
+def test_an_export_takes_an_int8_cache(open_llm):
+    full, small = open_llm(export("qwen3")), open_llm(export("qwen3"), kv_cache_dtype="int8")
+    assert small.token_cost(64).sequence_bytes < full.token_cost(64).sequence_bytes / 2
+    assert 0 < np.abs(score(small, TOKENS) - score(full, TOKENS)).mean() < 0.05
+
+
+def test_a_pruned_head_still_scores_every_token(open_llm):
+    pruned, whole = (open_llm(export("llama", "int4", *x)) for x in (["prune_lm_head=true"], []))
+    np.testing.assert_array_equal(score(pruned, TOKENS), score(whole, TOKENS))
+
+
+@pytest.mark.parametrize("settings", [("gemma2", "int4"), ("llama", "int4", "prune_lm_head=true"), ("phi2",)])
+def test_speculation_leaves_the_bits_alone(settings, open_llm):
+    folder, prompts = export(*settings), [random_tokens(50), random_tokens(7, seed=1)]
+    params = SamplingParams(max_tokens=40, seed=0, logprobs=-1, ignore_eos=True)
+    plain = open_llm(folder, speculation=False).generate(prompts, params)
+    drafts = ScriptedDrafts(plain)
+    llm = drafts.attach(open_llm(folder, speculation=drafts))
+    drafted = llm.generate(prompts, params)
+    assert 0 < llm.stats().num_accepted_tokens < llm.stats().num_drafted_tokens
+    for ours, expected in zip(drafted, plain, strict=True):
+        assert ours.outputs[0].token_ids == expected.outputs[0].token_ids
+        assert bits(ours.outputs[0].logprobs) == bits(expected.outputs[0].logprobs)
 
 
 def test_weights_cannot_be_replaced(open_llm):

@@ -1,12 +1,13 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
 from sennit.onnx import InferenceSession
 from tests.onnx.exports import MODELS, call, edited, empty_caches, export, logits_of, peer_logits, rms
-from tests.onnx.nodes import add_rotary, attention_graph, make_call, peer_session
+from tests.onnx.nodes import add_rotary, attention_graph, make_call, onnxruntime, peer_session
 from tests.support.errors import refused
 from tests.support.logprobs import random_tokens
 
@@ -148,7 +149,7 @@ def test_a_single_attention_node_runs_from_bytes(in_place):
         ({"position_ids": np.array([[0, 1]])}, "get_inputs"),
         ({"attention_mask": np.array([[0, 0]])}, "can't be negative"),
         ({"attention_mask": np.ones((2, 2), np.int64)}, "seqlens_k has shape"),
-        ({"attention_mask": np.ones((1, 9), np.int64)}, "present buffer"),
+        ({"attention_mask": np.ones((1, 9), np.int64)}, "can't grow in place; give it room for at least 9"),
         ({"attention_mask": np.ones((1, 3000), np.int64)}, "at least 3000 rows"),
         (
             {"past_key_values.1.value": np.zeros((1, 3, 8, 16), np.float32)},
@@ -171,3 +172,53 @@ def test_bad_feeds_are_refused_before_anything_is_written(changes, cause):
     with refused(cause):
         session.run(None, {name: value for name, value in feeds.items() if value is not None}, in_place=True)
     assert not any(cache.any() for cache in caches.values())
+
+
+@pytest.mark.parametrize("settings", [("gemma2", "fp32", "include_hidden_states=true"), ("phi2", "fp32")])
+def test_a_pruned_head_yields_the_last_token_as_in_onnxruntime(settings):
+    # onnxruntime leaves junk in the unfilled rows of a window's cache.
+    folder = export(*settings, "prune_lm_head=true", "windowed_kv_cache=false")
+    sessions = open_session(folder, max_num_batched_tokens=7), peer_session(folder / "model.onnx")
+    feeds = {"input_ids": np.reshape(TOKENS[:15], (3, 5)), "attention_mask": np.ones((3, 5), np.int64)}
+    results = [session.run(None, feeds | empty_caches(session, folder, 3)) for session in sessions]
+    assert (3, 1, 301) in [result.shape for result in results[0]]
+    for ours, theirs in zip(*results, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4, strict=True)
+
+
+def test_a_pruned_head_passes_over_padding():
+    folder, lengths = export("llama", "int4", "prune_lm_head=true"), np.array([9, 2, 1, 4])
+    ids, mask = np.reshape(TOKENS[:36], (4, 9)), (np.arange(9) < lengths[:, None]).astype(np.int64)
+    sessions = open_session(folder, max_num_batched_tokens=4), open_session(export("llama", "int4"))
+    pruned, whole = (call(session, empty_caches(session, folder, 4), ids, mask) for session in sessions)
+    np.testing.assert_array_equal(pruned[:, 0], whole[np.arange(4), lengths - 1])
+
+
+def test_outputs_come_in_the_order_asked_for_with_onnxruntimes_arguments():
+    options = onnxruntime.SessionOptions(), ["CPUExecutionProvider"], [{}]
+    session, names = (
+        InferenceSession(export() / "model.onnx", *options, threads=1),
+        ["present.1.key", "logits"],
+    )
+    feeds = {"input_ids": np.array([[1, 2]]), "attention_mask": np.array([[1, 1]])}
+    feeds |= empty_caches(session, export())
+    everything = dict(zip((x.name for x in session.get_outputs()), session.run([], feeds), strict=True))
+    for some in (names, names[:1]):
+        np.testing.assert_equal(
+            session.run(some, feeds, onnxruntime.RunOptions()), [everything[x] for x in some]
+        )
+    with refused("a list of names"):
+        session.run("logits", feeds)
+
+
+def test_a_hand_made_graph_may_have_literal_constants_and_sizes_of_minus_one():
+    feeds, attributes = make_call([4, 8], 1, 16)
+    model, total = onnx.load_from_string(attention_graph(feeds, attributes)), "total_sequence_length"
+    graph = model.graph
+    graph.input[0].CopyFrom(helper.make_tensor_value_info("query", 1, [-1, -1, 64]))
+    del graph.input[-1], feeds[total]
+    graph.node.insert(0, helper.make_node("Cast", ["eight"], [total], to=onnx.TensorProto.INT32))
+    graph.node.insert(0, helper.make_node("Constant", [], ["eight"], value_int=8))
+    ours, theirs = (load(model.SerializeToString()) for load in (InferenceSession, peer_session))
+    assert ours.get_inputs()[0].shape == theirs.get_inputs()[0].shape == [None, None, 64]
+    np.testing.assert_allclose(ours.run(None, feeds)[0], theirs.run(None, feeds)[0], atol=1e-5)

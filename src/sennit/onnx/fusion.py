@@ -54,6 +54,10 @@ def add(a: Step, b: Step) -> Step:
     older, newer = sorted((a, b), key=lambda step: step.serial)
     if isinstance(newer, Summand) and newer.onto is None:
         return replace(newer, onto=older)
+    # A parallel block sums its two branches and then adds the stream, which the first can do instead.
+    match newer:
+        case Project(onto=Project(onto=None) as first) if first.serial > older.serial:
+            return replace(newer, onto=add(first, older))
     return Map(a.width, newer, onto=older)
 
 

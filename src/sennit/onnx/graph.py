@@ -24,6 +24,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     **{name: np.dtype(name) for name in ("float16", "bool", "int8", "uint8", "int32", "int64")},
 }
 _NIBBLES = ("int4", "uint4")
+_LITERALS = {"value_int": "int64", "value_ints": "int64", "value_float": "float32", "value_floats": "float32"}
 _STORAGE = {**DTYPES, "bfloat16": BFLOAT16, **dict.fromkeys(_NIBBLES, np.dtype(np.uint8))}
 
 
@@ -105,13 +106,23 @@ def _graph(proto: onnx.GraphProto, folder: Path | None) -> Graph:
     nodes = []
     for node in proto.node:
         op = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-        if op == "Constant" and len(node.output) == 1 and [a.name for a in node.attribute] == ["value"]:
-            constants[node.output[0]] = _constant(node.output[0], node.attribute[0].t, folder)
+        if op == "Constant" and len(node.output) == 1 and (tensor := _literal(node)) is not None:
+            constants[node.output[0]] = _constant(node.output[0], tensor, folder)
         else:
             attributes = {attribute.name: _attribute(attribute, folder) for attribute in node.attribute}
             nodes.append(Node(op, node.name, tuple(node.input), tuple(node.output), attributes))
     inputs = {value.name: _argument(value) for value in proto.input if value.name not in constants}
     return Graph(nodes, constants, inputs, {value.name: _argument(value) for value in proto.output})
+
+
+def _literal(node: onnx.NodeProto) -> TensorProto | None:
+    """A Constant node's value, however it is spelled."""
+    if len(node.attribute) != 1:
+        return None
+    [attribute] = node.attribute
+    if (dtype := _LITERALS.get(attribute.name)) is not None:
+        return numpy_helper.from_array(np.array(helper.get_attribute_value(attribute), dtype))
+    return attribute.t if attribute.name == "value" else None
 
 
 def _attribute(attribute: AttributeProto, folder: Path | None) -> Any:
@@ -125,8 +136,9 @@ def _argument(value: onnx.ValueInfoProto) -> NodeArg:
     tensor = value.type.tensor_type
     if (name := type_name(tensor.elem_type)) not in DTYPES:
         raise CheckpointError(f"the graph's {value.name!r} holds {name}; expected one of {', '.join(DTYPES)}")
-    shape = [
-        dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in tensor.shape.dim
+    shape = [  # some tools write -1 for any size
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
     ]
     return NodeArg(value.name, f"tensor({name})", shape)
 

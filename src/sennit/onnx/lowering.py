@@ -1,5 +1,6 @@
 """From a decoder's graph to its steps."""
 
+import itertools
 from dataclasses import dataclass
 
 from sennit.checkpoint.files import one_line
@@ -7,8 +8,8 @@ from sennit.errors import CheckpointError
 from sennit.onnx.graph import Constant, Graph, Node
 from sennit.onnx.host import HOST_RULES, Host
 from sennit.onnx.matrices import Parts
-from sennit.onnx.rules import RULES, OnHost, Operand, Runs
-from sennit.onnx.steps import Attend, Lookup, Rotate, Step, in_order
+from sennit.onnx.rules import RULES, OnHost, Operand, Picked, Runs
+from sennit.onnx.steps import Attend, LastToken, Lookup, Rotate, Step, in_order
 from sennit.onnx.support import refuse_unsupported
 
 
@@ -19,6 +20,7 @@ class Program:
     results: dict[str, Step]  # the graph's outputs, other than the caches
     lookup: Lookup
     layers: list[Attend]
+    pruned_head: list[Step]  # the end of `steps` from a LastToken on, if there is one
 
     @property
     def matrices(self) -> list[Parts]:
@@ -61,7 +63,17 @@ def lower(graph: Graph) -> Program:
             f"the graph's output {min(strays)!r} is neither a row for each token nor a cache"
         )
     smallest = min(lookups, key=lambda step: step.table.outputs)
-    return Program(Host(graph, host_nodes), steps, results, smallest, layers)
+    return Program(Host(graph, host_nodes), steps, results, smallest, layers, _pruned_head(steps))
+
+
+def _pruned_head(steps: list[Step]) -> list[Step]:
+    head = list(itertools.dropwhile(lambda step: not isinstance(step, LastToken), steps))
+    for step in head[1:]:
+        if isinstance(step, Lookup | Rotate | Attend) or not set(step.inputs) <= set(head):
+            raise CheckpointError(
+                "the graph needs every token after it has picked the last; expected only a head there"
+            )
+    return head
 
 
 def _with_swish(nodes: list[Node]) -> list[Node]:
@@ -78,7 +90,7 @@ def _with_swish(nodes: list[Node]) -> list[Node]:
 
 
 def _is_for_host(node: Node, inputs: list[Operand]) -> bool:
-    if node.op not in HOST_RULES or any(isinstance(operand, Step | Runs) for operand in inputs):
+    if node.op not in HOST_RULES or any(isinstance(operand, Step | Runs | Picked) for operand in inputs):
         return False
     reads_weights = bool(inputs) and isinstance(inputs[0], Constant) and len(inputs[0].shape) > 1
     return not (reads_weights and node.op in RULES)

@@ -1,5 +1,7 @@
 """An export as one of the engine's models: its attention runs on the paged cache."""
 
+import itertools
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -77,6 +79,7 @@ class ExportedDecoder:
         return tensors_of(self._program.matrices)
 
     def declare(self, root: Scope) -> None:
+        self._check_quantization(root.weights.precision.quantization)
         root.cache.declare_taps(self.num_layers + 2, 4 * self.hidden_size)
         self.matrices = {parts: declare_matrix(root.weights, parts) for parts in self._program.matrices}
         self._table_matrices = {
@@ -116,6 +119,19 @@ class ExportedDecoder:
         self, plan: Recorder, step: Attend, queries: Array, keys: Array, values: Array, out: Array
     ) -> None:
         self._caches[step].attend(plan, queries, keys, values, out, step.scale, step.softcap, step.sinks)
+
+    def _check_quantization(self, wanted: DType | None) -> None:
+        """As with a saved folder, blocks stay as they are, so only their own type may be asked for."""
+        sizes: Counter[DType] = Counter()
+        for part in itertools.chain(*self._program.matrices):
+            if part.block_dtype is not None:
+                sizes[part.block_dtype] += part.outputs * part.inputs
+        if sizes and wanted is not None and wanted != (held := max(sizes, key=sizes.__getitem__)):
+            raise InvalidArgumentError(
+                f"quantization is {wanted.name!r}, but the model is exported in {held.name}; "
+                "leave it out, or use an fp32 export",
+                "quantization",
+            )
 
     def _evaluate(self, length: int) -> Values:
         """The graph's bookkeeping for one sequence. The engine keeps the lengths, so the two must agree."""

@@ -10,7 +10,7 @@ import numpy as np
 from sennit._native import Matrix
 from sennit.layers.linear import Linear, Residual
 from sennit.onnx.matrices import Parts
-from sennit.onnx.steps import Attend, Columns, Lookup, Map, Normalize, Project, Rotate, Step
+from sennit.onnx.steps import Attend, Columns, LastToken, Lookup, Map, Normalize, Project, Rotate, Step
 from sennit.plan.formats import Array
 from sennit.plan.recorder import Recorder
 
@@ -43,6 +43,8 @@ class Recording:
         for step in steps:
             if isinstance(step, Columns):
                 self.buffers[step] = self.buffers[step.x][:, step.first : step.first + step.width]
+            elif isinstance(step, LastToken):
+                self.buffers[step] = self.buffers[step.x]
             else:
                 owners = [x.owner for x in step.inputs]
                 finished = [owner for owner in dict.fromkeys(owners) if last_readers.get(owner) is step]

@@ -17,7 +17,7 @@ from sennit.layers.norm import Norm
 from sennit.onnx import fusion
 from sennit.onnx.graph import Constant, Node, NodeArg
 from sennit.onnx.matrices import Quantized, Weight
-from sennit.onnx.steps import Attend, Columns, Lookup, Normalize, Project, Rotate, Step
+from sennit.onnx.steps import Attend, Columns, LastToken, Lookup, Normalize, Project, Rotate, Step
 from sennit.onnx.support import ATTENTION, ATTENTION_ATTRIBUTES, Rules
 from sennit.ops.group_query import read_window
 from sennit.plan.formats import FLOAT_TYPES, Array
@@ -33,12 +33,19 @@ class Runs:
 
 
 @dataclass(frozen=True)
+class Picked:
+    """Each sequence's last row of a step, until it gets its axis of tokens back."""
+
+    step: Step
+
+
+@dataclass(frozen=True)
 class OnHost:
     """A tensor that NumPy computes for each call."""
 
 
 # An input of the graph is a NodeArg.
-Operand = Step | Runs | Constant | NodeArg | OnHost | None
+Operand = Step | Runs | Picked | Constant | NodeArg | OnHost | None
 Kind = TypeVar("Kind")
 _KINDS = {Step: "hidden states", Constant: "a constant", NodeArg: "an input of the graph"}
 _LAST_AXIS = (-1, 2)
@@ -129,10 +136,21 @@ def _split(node: Node, x: Operand, sizes: Operand = None) -> list[Step]:
     return [Columns(width, rows, first) for width, first in zip(widths, firsts, strict=False)]
 
 
-@RULES.add("Gather", 2, axis=(0,))
-def _gather(_: Node, table: Operand, ids: Operand) -> Step:
+@RULES.add("Gather", 2, axis=(0, 1))
+def _gather(node: Node, table: Operand, ids: Operand) -> Operand:
+    if node.attributes.get("axis"):
+        if _as(Constant, ids).shape or _integers(ids) != [-1]:
+            raise ValueError("it picks tokens other than the last")
+        return Picked(_as(Step, table))
     weight = Weight.of_rows(_as(Constant, table))
     return Lookup(weight.inputs, weight, _as(NodeArg, ids).name)
+
+
+@RULES.add("Unsqueeze", 2)
+def _unsqueeze(_: Node, x: Operand, axes: Operand) -> Step:
+    if not isinstance(x, Picked) or _integers(axes) != [1]:
+        raise ValueError("it does more than give the last token an axis")
+    return LastToken(x.step.width, x.step)
 
 
 @RULES.add(

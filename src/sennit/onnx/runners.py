@@ -1,7 +1,7 @@
 """The two kinds of graph that a session runs: a whole decoder, and attention alone."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from sennit.onnx.host import HOST_RULES, Host
 from sennit.onnx.lowering import lower
 from sennit.onnx.matrices import declare_matrix, tensors_of
 from sennit.onnx.recording import Recording
-from sennit.onnx.steps import Attend
+from sennit.onnx.steps import Attend, Step
 from sennit.onnx.support import ATTENTION, ATTENTION_ATTRIBUTES, ATTENTION_OPTIONS, Rule, refuse_unsupported
 from sennit.ops import group_query_attention
 from sennit.ops.bound import BoundBuffer, Lengths, Span, rotary_tables
@@ -46,6 +46,10 @@ class AttentionRunner:
             raise CheckpointError(f"the graph's {min(strays)!r} isn't an input or an output of its attention")
         if missing := {"num_heads", "kv_num_heads"} - self._node.attributes.keys():
             raise CheckpointError(f"the GroupQueryAttention node has no {min(missing)}; add that attribute")
+        if not (self._node.input(5) and self._node.input(6)):
+            raise CheckpointError(
+                "the GroupQueryAttention node lacks seqlens_k or total_sequence_length; give it inputs 5 and 6"
+            )
         self._host, self._pool = Host(graph, others), pool
 
     def run(self, names: Sequence[str], feeds: Tensors, in_place: bool) -> Tensors:
@@ -71,15 +75,19 @@ class _Piece:
     rows: slice
 
 
+@dataclass(frozen=True)
+class _Stage:
+    plan: _native.Plan
+    buffers: Mapping[Step, Array]
+
+
 def _steps(spans: Sequence[Span], max_tokens: int) -> Iterator[list[_Piece]]:
     pieces, used = [], 0
     for span in spans:
         start = span.start
         while count := min(span.end - start, max_tokens - used):
             columns = slice(start - span.start, start - span.start + count)
-            pieces.append(
-                _Piece(replace(span, start=start, end=start + count), columns, slice(used, used + count))
-            )
+            pieces.append(_Piece(Span(span.row, start, start + count), columns, slice(used, used + count)))
             start, used = start + count, used + count
             if used == max_tokens:
                 yield pieces
@@ -104,12 +112,17 @@ class DecoderRunner:
         if weights.num_bytes > (available := system.available_memory()):
             raise CheckpointError(f"the weights need {weights.num_bytes} bytes and {available} are available")
         self._rotary_rows: dict[tuple[str, str], Array] = {}
-        recorder = Recorder(weights.kernels, max_tokens, [], np.empty((0, 0), np.uint8))
-        recording = Recording(recorder, self)
-        list(recording.record(program.steps, program.results.values()))
-        self._plan = recorder.plan
-        self._results = {name: recording.buffers[step] for name, step in program.results.items()}
+        head = program.pruned_head
+        body = program.steps[: len(program.steps) - len(head) + bool(head)]
+        self._body = self._record(weights.kernels, [], body)
+        self._head = self._record(weights.kernels, head[:1], head[1:]) if head else None
         weights.load(tensors, pool)
+
+    def _record(self, kernels: _native.Kernels, given: list[Step], steps: list[Step]) -> _Stage:
+        recorder = Recorder(kernels, self._max_tokens, [], np.empty((0, 0), np.uint8))
+        recording = Recording(recorder, self, {step: recorder.buffer(step.width) for step in given})
+        list(recording.record(steps, [*self._program.results.values(), *self._program.pruned_head[:1]]))
+        return _Stage(recorder.plan, recording.buffers)
 
     def rotary_rows(self, plan: Recorder, tables: tuple[str, str]) -> Array:
         width = 2 * self._program.host.table_width(tables[0])
@@ -146,10 +159,13 @@ class DecoderRunner:
         caches = [self._cache(layer, feeds, lengths, in_place) for layer in program.layers]
         buffers = [buffer for pair in caches for buffer in pair]
         BoundBuffer.require_separate(buffers)
+        wanted = {name: step for name, step in program.results.items() if name in names}
+        pruned = {name: step for name, step in wanted.items() if step in program.pruned_head}
         outputs = {
-            name: np.zeros((*ids.shape, result.shape[1]), self._graph.outputs[name].dtype)
-            for name, result in self._results.items()
-            if name in names
+            name: np.zeros(
+                (len(ids), 1 if name in pruned else ids.shape[1], step.width), self._graph.outputs[name].dtype
+            )
+            for name, step in wanted.items()
         }
 
         for buffer in buffers:
@@ -165,15 +181,31 @@ class DecoderRunner:
                     self._rotary_rows[pair][piece.rows] = np.hstack(
                         [half[span.start : span.end] for half in halves]
                     )
-            self._plan.run(self._pool, batch)
-            for name, output in outputs.items():
+            self._body.plan.run(self._pool, batch)
+            for name in wanted.keys() - pruned.keys():
                 for piece in pieces:
-                    output[piece.span.row, piece.columns] = self._results[name][piece.rows]
+                    outputs[name][piece.span.row, piece.columns] = self._body.buffers[wanted[name]][
+                        piece.rows
+                    ]
+            finished = [piece for piece in pieces if piece.span.end == lengths.spans[piece.span.row].end]
+            if pruned and finished:
+                results = self._run_head([piece.rows.stop - 1 for piece in finished])
+                for name, step in pruned.items():
+                    outputs[name][[piece.span.row for piece in finished], 0] = results[step][: len(finished)]
         for buffer in buffers:
             buffer.close()
         for layer, cache in zip(program.layers, caches, strict=True):
             outputs.update(zip(layer.node.outputs[1:], (buffer.present for buffer in cache), strict=False))
         return outputs
+
+    def _run_head(self, rows: list[int]) -> Mapping[Step, Array]:
+        """The pruned head, on these rows of the step that has just run."""
+        assert self._head is not None
+        start, batch = self._program.pruned_head[0], _native.Batch()
+        self._head.buffers[start][: len(rows)] = self._body.buffers[start][rows]
+        batch.add_sequence([0] * len(rows), 0, [])
+        self._head.plan.run(self._pool, batch)
+        return self._head.buffers
 
     def _token_ids(self, feeds: Tensors) -> Array:
         name, count = self._program.lookup.ids, self._program.lookup.table.outputs

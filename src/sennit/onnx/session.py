@@ -21,7 +21,8 @@ _MAX_STEP_TOKENS = 1 << 16
 class InferenceSession:
     """Runs a decoder, or a graph of one GroupQueryAttention node. Calls from several threads take turns.
 
-    Of onnxruntime's `sess_options`, only `intra_op_num_threads` is read.
+    Of onnxruntime's `sess_options`, only `intra_op_num_threads` is read. Its `provider_options` and
+    `run_options` are accepted and have no effect.
     """
 
     def __init__(
@@ -29,11 +30,12 @@ class InferenceSession:
         path_or_bytes: str | os.PathLike[str] | bytes,
         sess_options: Any = None,
         providers: Sequence[Any] | None = None,
+        provider_options: Any = None,
         *,
         threads: int | None = None,
         max_num_batched_tokens: int = 512,
     ) -> None:
-        if providers and _PROVIDER not in [p[0] if isinstance(p, tuple) else p for p in providers]:
+        if providers and _PROVIDER not in [p[0] if isinstance(p, list | tuple) else p for p in providers]:
             raise check.refuse("providers", providers, f"a list that has {_PROVIDER}")
         if threads is None:
             threads = getattr(sess_options, "intra_op_num_threads", 0) or system.default_threads()
@@ -56,16 +58,23 @@ class InferenceSession:
         return list(self._outputs.values())
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Array], *, in_place: bool = False
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Array],
+        run_options: Any = None,
+        *,
+        in_place: bool = False,
     ) -> list[Array]:
         """The named outputs, or all of them.
 
         With `in_place`, each present is bound to its past: the new rows are written into the array that was
         fed, and that array is the output.
         """
+        if not isinstance(output_names, list | tuple | None):
+            raise check.refuse("output_names", output_names, "a list of names, or None for all")
         names = list(output_names or self._outputs)
         for name in names:
-            if name not in self._outputs:
+            if not isinstance(name, str) or name not in self._outputs:
                 raise check.refuse("an output's name", name, "one of those from get_outputs()")
         if not isinstance(input_feed, Mapping):
             raise check.refuse("input_feed", input_feed, "a mapping from names to NumPy arrays")

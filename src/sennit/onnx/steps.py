@@ -64,6 +64,17 @@ class Columns(Step):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class LastToken(Step):
+    """A view that marks what follows as wanted only for each sequence's last token: a pruned head."""
+
+    x: Step
+
+    @property
+    def owner(self) -> Step:
+        return self.x.owner
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Summand(Step):
     """A function of `x` whose kernel can add its result to `onto` as it stores it."""
 

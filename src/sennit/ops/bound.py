@@ -2,18 +2,17 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from sennit.errors import InvalidArgumentError
-from sennit.ops.arrays import Tensor, floats, indices
+from sennit.ops.arrays import Shape, Tensor, floats, indices
 from sennit.plan.formats import Array
 from sennit.validation import integer, refuse
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """The new tokens of one row of the batch lie at positions `start` to `end`."""
 
     row: int
@@ -21,9 +20,11 @@ class Span:
     end: int
 
 
-@dataclass(frozen=True)
-class Lengths:
+class Lengths(NamedTuple):
     spans: list[Span]
+    width: int  # of a row, padding included
+    num_tokens: int  # that are new, in all rows
+    longest: int
     total: int
     is_first_prompt: bool
 
@@ -58,11 +59,13 @@ class Lengths:
                     "seqlens_k", lasts, f"{total - 1} throughout a later prompt; run the rows one at a time"
                 )
         spans = [Span(row, end - counts[row], end) for row, end in enumerate(ends)]
-        return cls(spans, total, is_first_prompt)
+        return cls(spans, width, sum(counts), max(ends), total, is_first_prompt)
 
-    @property
-    def longest(self) -> int:
-        return max(span.end for span in self.spans)
+    def new_tokens_mask(self) -> Array | None:
+        """[batch, width], and false on padding. None if there is no padding."""
+        if self.num_tokens == len(self.spans) * self.width:
+            return None
+        return np.arange(self.width) < np.array([[span.end - span.start] for span in self.spans])
 
 
 def _per_row(name: str, value: Tensor, batch: int) -> list[int]:
@@ -104,7 +107,9 @@ class BoundBuffer:
     ) -> None:
         batch, (heads, size) = len(lengths.spans), head_shape
         past = np.empty((batch, heads, 0, size), dtype) if past is None else past
-        self._past = _of_dtype(name, past, (batch, heads, "length", size), dtype)
+        # A shape without names is quicker to check, and a decode step is short enough for that to show.
+        fits = isinstance(past, np.ndarray) and past.shape[:2] + past.shape[3:] == (batch, heads, size)
+        self._past = _of_dtype(name, past, None if fits else (batch, heads, "length", size), dtype)
         self._spans, self._window = lengths.spans, window
         self._staged: dict[int, Array] = {}
         past_length = self._past.shape[2]
@@ -128,6 +133,11 @@ class BoundBuffer:
                 self.present = np.zeros(shape, dtype)
             except MemoryError:
                 raise refuse("total_sequence_length", lengths.total, "a length that fits in memory") from None
+        elif present is past and past_length < self._capacity:
+            raise InvalidArgumentError(
+                f"the present buffer of {name} has shape {list(self._past.shape)}, and can't grow in place; "
+                f"give it room for at least {self._capacity} tokens"
+            )
         else:
             self.present = _of_dtype(f"the present buffer of {name}", present, shape, dtype)
             if not self.present.flags.carray:
@@ -135,22 +145,19 @@ class BoundBuffer:
                     f"the present buffer of {name} is read-only or strided; expected a writable C-ordered array"
                 )
         self._is_given = present is not None
-        self._is_shared = (
+        self._is_shared = self._is_given and (
             present is past or self.present.__array_interface__ == self._past.__array_interface__
         )
 
     @staticmethod
     def require_separate(buffers: Sequence["BoundBuffer"]) -> None:
         """What is written may overlap nothing but its own past, and that only exactly."""
-        written = [buffer.present for buffer in buffers]
+        written = [buffer.present for buffer in buffers if buffer._is_given]
         if len(written) > 2:  # then only neighbours in memory need comparing
             written.sort(key=lambda array: array.ctypes.data)
         read = [buffer._past for buffer in buffers if not buffer._is_shared]
-        given = [buffer.present for buffer in buffers if buffer._is_given]
-        if any(
-            np.may_share_memory(*pair)
-            for pair in (*itertools.pairwise(written), *itertools.product(given, read))
-        ):
+        pairs = (*itertools.pairwise(written), *itertools.product(written, read))
+        if any(itertools.starmap(np.may_share_memory, pairs)):
             raise InvalidArgumentError(
                 "two cache buffers overlap; give each key and each value its own array"
             )
@@ -185,7 +192,7 @@ class BoundBuffer:
         return self._window + (length - self._window) % (self._capacity - self._window + 1)
 
 
-def _of_dtype(name: str, value: Tensor, shape: tuple[int | str, ...], dtype: np.dtype[np.generic]) -> Array:
+def _of_dtype(name: str, value: Tensor, shape: Shape | None, dtype: np.dtype[np.generic]) -> Array:
     array = floats(name, value, shape)
     if array.dtype != dtype:
         raise InvalidArgumentError(f"{name} holds {array.dtype}; expected {dtype}", name)

@@ -66,22 +66,20 @@ def group_query_attention(
     if head_sink is None and smooth_softmax == 1:
         head_sink = np.zeros(heads, np.float32)
     sinks = per_head("head_sink", head_sink, heads)
-    bias = None if attention_bias is None else _bias(attention_bias, lengths, heads, queries.shape[1])
+    bias = None if attention_bias is None else _bias(attention_bias, lengths, heads)
 
-    is_new = np.arange(queries.shape[1]) < np.array([[span.end - span.start] for span in lengths.spans])
-    out = np.empty((np.count_nonzero(is_new), queries.shape[2]), dtype)
+    shape, is_new = queries.shape, lengths.new_tokens_mask()
+    out = np.empty((lengths.num_tokens, shape[2]), dtype)
     choice("do_rotary", do_rotary, (0, 1))
     choice("rotary_interleaved", rotary_interleaved, (0, 1))
-    table = (
-        _rotary_rows(cos_cache, sin_cache, position_ids, lengths, is_new, head_size) if do_rotary else None
-    )
+    table = _rotary_rows(cos_cache, sin_cache, position_ids, lengths, head_size) if do_rotary else None
 
     key_cache.open()
     value_cache.open()
     if tokens := len(out):
-        queries, keys, values = (
-            rows(x if tokens == is_new.size else x[is_new], tokens) for x in (queries, keys, values)
-        )
+        if is_new is not None:
+            queries, keys, values = queries[is_new], keys[is_new], values[is_new]
+        queries, keys, values = rows(queries, tokens), rows(keys, tokens), rows(values, tokens)
         with one_step(tokens) as (plan, batch):
             if table is not None:
                 both = np.concatenate((queries, keys), axis=1, dtype=np.float32)
@@ -100,7 +98,7 @@ def group_query_attention(
                     )
     key_cache.close()
     value_cache.close()
-    output = _padded(out, is_new)
+    output = out.reshape(shape) if is_new is None else _padded(out, is_new)
     return like(query, output), like(query, key_cache.present), like(query, value_cache.present)
 
 
@@ -137,13 +135,11 @@ def _split(query: Tensor, key: Tensor | None, value: Tensor | None, heads: int, 
         ends = heads * head_size, (heads + kv_heads) * head_size
         return [queries[..., : ends[0]], queries[..., ends[0] : ends[1]], queries[..., ends[1] :]]
     shape = (*queries.shape[:2], kv_heads * head_size)
-    others = floats("key", key, shape), floats("value", value, shape)
-    return [queries, *(other.astype(queries.dtype, copy=False) for other in others)]
+    keys, values = floats("key", key, shape), floats("value", value, shape)
+    return [queries, keys.astype(queries.dtype, copy=False), values.astype(queries.dtype, copy=False)]
 
 
 def _padded(out: Array, is_new: Array) -> Array:
-    if len(out) == is_new.size:
-        return out.reshape(*is_new.shape, -1)
     padded = np.zeros((*is_new.shape, out.shape[1]), out.dtype)
     padded[is_new] = out
     return padded
@@ -154,31 +150,40 @@ def _rotary_rows(
     sin_cache: Tensor,
     position_ids: Tensor | None,
     lengths: Lengths,
-    is_new: Array,
     size: int,
 ) -> Array:
     """[cos | sin] for each new token."""
-    cos, sin = rotary_tables(cos_cache, sin_cache, size, lengths.total)
-    offsets = np.arange(is_new.shape[1])
-    if position_ids is None:
-        grid = np.array([[span.start] for span in lengths.spans]) + offsets
-    elif not lengths.is_first_prompt:
-        grid = indices("position_ids", position_ids, is_new.shape)
+    length = max(lengths.total, lengths.longest if position_ids is None else 0)
+    cos, sin = rotary_tables(cos_cache, sin_cache, size, length)
+    if position_ids is not None:
+        positions = _positions(position_ids, lengths, len(cos))
+        return np.concatenate((cos[positions], sin[positions]), axis=1, dtype=np.float32)
+    table, first, pairs = np.empty((lengths.num_tokens, 2 * cos.shape[1]), np.float32), 0, cos.shape[1]
+    for _, start, end in lengths.spans:
+        last = first + end - start
+        table[first:last, :pairs], table[first:last, pairs:], first = cos[start:end], sin[start:end], last
+    return table
+
+
+def _positions(position_ids: Tensor, lengths: Lengths, count: int) -> Array:
+    shape, is_new = (len(lengths.spans), lengths.width), lengths.new_tokens_mask()
+    if not lengths.is_first_prompt:
+        grid = indices("position_ids", position_ids, shape)
     elif (ids := indices("position_ids", position_ids, None)).size:  # onnxruntime reads only the first
-        grid = np.broadcast_to(ids.flat[0] + offsets, is_new.shape)
+        grid = np.broadcast_to(ids.flat[0] + np.arange(lengths.width), shape)
     else:
         raise refuse("position_ids", ids.tolist(), "at least the first position")
-    positions = grid[is_new]
-    if (strays := positions[(positions < 0) | (positions >= len(cos))]).size:
+    positions = grid.reshape(-1) if is_new is None else grid[is_new]
+    if (strays := positions[(positions < 0) | (positions >= count)]).size:
         raise InvalidArgumentError(
-            f"a token is at position {strays[0]}; expected 0 to {len(cos) - 1}, the rotary tables' rows"
+            f"a token is at position {strays[0]}; expected 0 to {count - 1}, the rotary tables' rows"
         )
-    return np.concatenate((cos[positions], sin[positions]), axis=1, dtype=np.float32)
+    return positions
 
 
-def _bias(attention_bias: Tensor, lengths: Lengths, heads: int, width: int) -> Array:
+def _bias(attention_bias: Tensor, lengths: Lengths, heads: int) -> Array:
+    batch, width = len(lengths.spans), lengths.width
     bias = floats("attention_bias", attention_bias, ("batch or 1", "heads or 1", width, "length"))
-    batch = len(lengths.spans)
     if bias.shape[0] not in (1, batch) or bias.shape[1] not in (1, heads) or bias.shape[3] < lengths.longest:
         raise InvalidArgumentError(
             f"attention_bias has shape {list(bias.shape)}; "
