@@ -65,7 +65,7 @@ struct Tensor {
 //
 // A quantised panel is a run of blocks of kBlockInputs depths: codes [word][kPanel][4 bytes], a scale for
 // each output, then a zero for each. A weight is scale * (code - zero) in int8, where the zero is 128 unless
-// stored, and scale * (8 * code - zero) in int4, whose word holds four depths and, above them, the next four.
+// stored, and scale * (code - zero / 8) in int4, whose word holds four depths and, above them, the next four.
 struct Matrix {
   Byte* data = nullptr;
   DType dtype = DType::kFloat32;

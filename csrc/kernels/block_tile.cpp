@@ -35,13 +35,16 @@ SENNIT_INLINE void sum_block(RowCursor<kRows> x, const Byte* codes, const Byte* 
   constexpr bool kIsInt4 = kWeights == DType::kInt4;
   constexpr int kWordBytes = 4 * kPanel;
   unroll<kRows>(SENNIT_UNROLLED(r) {
-    const Ints start = kProduct == Product::kNibbles ? Ints{} : Ints{} + load<int32_t>(x[r] + offsetof(InputHeader, start));
+    const Ints start =
+        kProduct == Product::kNibbles ? Ints{} : Ints{} + load<int32_t>(x[r] + offsetof(InputHeader, start));
     unroll<kVectors>(SENNIT_UNROLLED(v) { sums[r][v] = start; });
   });
   // Outside kNibbles a 4-bit code becomes the byte 8 * code - zero + 128, and goes on as in int8.
   Words offsets[kVectors] = {};
   if constexpr (kIsInt4 && kProduct != Product::kNibbles) {
-    unroll<kVectors>(SENNIT_UNROLLED(v) { offsets[v] = (128 - widen_bytes(load<Bytes>(zero_bytes + v * kLanes))) * 0x01010101; });
+    unroll<kVectors>(SENNIT_UNROLLED(v) {
+      offsets[v] = (128 - widen_bytes(load<Bytes>(zero_bytes + v * kLanes))) * 0x01010101;
+    });
   }
   const auto add_products = [&](int offset, auto load_weights) __attribute__((always_inline)) {
     Words w[kVectors];
@@ -59,7 +62,6 @@ SENNIT_INLINE void sum_block(RowCursor<kRows> x, const Byte* codes, const Byte* 
         } else {
           sum = dot_short_pairs(w[v], inputs, sum);
         }
-        
       });
     });
   };
@@ -85,11 +87,14 @@ SENNIT_INLINE void sum_block(RowCursor<kRows> x, const Byte* codes, const Byte* 
   }
 }
 
-SENNIT_INLINE Words input_sum(const Byte* header) { return Words{} + load<uint32_t>(header + offsetof(InputHeader, sum)); }
+SENNIT_INLINE Words input_sum(const Byte* header) {
+  return Words{} + load<uint32_t>(header + offsetof(InputHeader, sum));
+}
 
 // Corrects one vector of int8 sums, which took every zero for 128.
 template <int kRows, int kVectors>
-SENNIT_INLINE void subtract_zeros(const RowCursor<kRows>& x, const Byte* zero_bytes, Ints (&sums)[kRows][kVectors], int v) {
+SENNIT_INLINE void subtract_zeros(const RowCursor<kRows>& x, const Byte* zero_bytes,
+                                  Ints (&sums)[kRows][kVectors], int v) {
   const Words excess = (widen_bytes(load<Bytes>(zero_bytes)) - 128) & 0xFFFF;
   unroll<kRows>(SENNIT_UNROLLED(r) { sums[r][v] -= multiply_short_pairs(excess, input_sum(x[r])); });
 }
@@ -120,16 +125,20 @@ void multiply_rows(const BlockTile& tile) {
         if (kWeights == DType::kInt8 && wide) subtract_zeros(x, zero_bytes + v * kLanes, sums, v);
         const int first = column + v * kLanes;
         const Byte* scale_bytes = block + kCodeBytes;
-        const Vec scales = wide ? load(scale_bytes + 4 * first) : widen_f16(load<Halves>(scale_bytes + 2 * first));
-        const Words zeros = kProduct == Product::kNibbles ? widen_bytes(load<Bytes>(zero_bytes + v * kLanes)) : Words{};
+        const Vec scales =
+            wide ? load(scale_bytes + 4 * first) : widen_f16(load<Halves>(scale_bytes + 2 * first));
+        const Words zeros =
+            kProduct == Product::kNibbles ? widen_bytes(load<Bytes>(zero_bytes + v * kLanes)) : Words{};
         unroll<kRows>(SENNIT_UNROLLED(r) {
           Ints sum = sums[r][v];
           if constexpr (kProduct == Product::kNibbles) {
-            sum = multiply_short_pairs((Words)sum, Words{} + 0x00080008) - multiply_short_pairs(zeros, input_sum(x[r]));
+            sum = multiply_short_pairs((Words)sum, Words{} + 0x00080008) -
+                  multiply_short_pairs(zeros, input_sum(x[r]));
           }
-          
+
           float* total = out + r * kPanel + first;
-          store(total, fma(to_floats(sum), scales * load<float>(x[r] + offsetof(InputHeader, scale)), load(total)));
+          store(total,
+                fma(to_floats(sum), scales * load<float>(x[r] + offsetof(InputHeader, scale)), load(total)));
         });
       });
     }
@@ -174,6 +183,7 @@ int64_t BlockProduct::row_bytes() const { return matrix_.blocks() * input_bytes(
 void BlockProduct::quantize(const float* x, Byte* row) const {
   constexpr int kVectors = kBlockInputs / kLanes;
   const Product product = product_;
+  const float unit = matrix_.dtype == DType::kInt4 ? 0.125f : 1;  // int4 sums count eighths
   for (int first = 0, inputs = matrix_.inputs; first < inputs; first += kBlockInputs) {
     float padded[kBlockInputs];
     const float* source = x + first;
@@ -199,7 +209,8 @@ void BlockProduct::quantize(const float* x, Byte* row) const {
       }
     });
     const int32_t sum = int16_t(sum_lanes(sums));
-    store(row, InputHeader{scale, sum, sum * ((product == Product::kBytes ? kByteDotOffset : 0) - 128)});
+    store(row,
+          InputHeader{scale * unit, sum, sum * ((product == Product::kBytes ? kByteDotOffset : 0) - 128)});
     row += input_bytes(product);
   }
 }

@@ -40,15 +40,14 @@ class Search {
   }
 
   // NaN and infinity must show in the results, as they do in a float matrix.
-  Vec scale() const { return best_.step / units() + sum_ * 0; }
-  Words zero() const { return nearest_integer(best_.zero * units()); }
+  Vec scale() const { return best_.step + sum_ * 0; }
+  Words zero() const { return nearest_integer(best_.zero * (is_int4_ ? 8.0f : 1.0f)); }
   Words code(int input) const {
     return nearest_integer(code(weights_[input], inverse(best_.step), best_.zero));
   }
 
  private:
   static Vec inverse(Vec step) { return magnitude(step) > 1e-30f ? 1 / step : Vec{}; }
-  float units() const { return is_int4_ ? 8 : 1; }
 
   SENNIT_INLINE Vec code(Vec weight, Vec inverse_step, Vec zero) const {
     return round_nearest(min(max(weight * inverse_step + zero, Vec{}), splat(is_int4_ ? 15 : 255)));
@@ -64,9 +63,9 @@ class Search {
   Grid symmetric(float steps) const { return {(-low_ > high_ ? low_ : high_) / -steps, splat(128)}; }
 
   Grid storable(Grid grid) const {
-    const Vec scale = widen_f16(narrow_f16(min(max(grid.step / units(), splat(-65504)), splat(65504))));
+    const Vec scale = widen_f16(narrow_f16(min(max(grid.step, splat(-65504)), splat(65504))));
     const Vec zero = round_nearest(min(max(grid.zero * 8, Vec{}), splat(127))) / 8;
-    return {scale * units(), is_int4_ ? zero : grid.zero};
+    return {scale, is_int4_ ? zero : grid.zero};
   }
 
   void consider(Grid grid) {
@@ -191,7 +190,8 @@ void read_quantized_column(const Matrix& matrix, const Byte* block, int column, 
     const int zero = matrix.has_zeros() ? block[matrix.zeros_offset() + column] : 128;
     for (int i = 0; i < least(kBlockInputs, matrix.inputs - first); ++i) {
       const int byte = block[code_offset(matrix.dtype, column, i)];
-      out[first + i] = scale * ((matrix.dtype == DType::kInt4 ? 8 * (byte >> (i & 4) & 15) : byte) - zero);
+      out[first + i] =
+          scale * (matrix.dtype == DType::kInt4 ? (byte >> (i & 4) & 15) - zero / 8.0f : byte - zero);
     }
   }
 }

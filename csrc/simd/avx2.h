@@ -54,5 +54,4 @@ SENNIT_INLINE Bytes narrow_bytes(Words words) {
   return (Bytes)_mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1))[0];
 }
 
-
 }  // namespace sennit::SENNIT_ISA

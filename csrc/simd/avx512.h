@@ -58,5 +58,4 @@ SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
 SENNIT_INLINE Words widen_bytes(Bytes bytes) { return (Words)_mm512_maskz_cvtepu8_epi32(-1, (__m128i)bytes); }
 SENNIT_INLINE Bytes narrow_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
 
-
 }  // namespace sennit::SENNIT_ISA

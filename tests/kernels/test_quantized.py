@@ -44,7 +44,7 @@ def num_blocks(inputs):
 def expand(blocks, inputs):
     codes, scales, points = (part.astype(np.float64) for part in blocks)
     if codes.shape[1] < scales.shape[1] * BLOCK:
-        codes = 8 * np.stack([codes % 16, codes // 16], axis=-1)
+        codes, points = np.stack([codes % 16, codes // 16], axis=-1), points / 8
     levels = codes.reshape(*scales.shape, BLOCK) - points[..., None]
     return (scales[..., None] * levels).reshape(len(scales), -1)[:, :inputs]
 
@@ -60,7 +60,7 @@ def in_bytes(x, width=BLOCK):
 def random_blocks(rng, form, outputs, inputs):
     """Even the padding's codes are random: they must not count."""
     (bits, wide), shape = form, (outputs, num_blocks(inputs))
-    scales = rng.normal(size=shape) / (100 * inputs**0.5)
+    scales = rng.normal(size=shape) / ((100 if bits == 8 else 12) * inputs**0.5)
     points = rng.integers(2 ** (7 + (bits == 8)), size=shape) if wide or bits == 4 else np.full(shape, 128)
     return Blocks(
         rng.integers(256, size=(outputs, shape[1] * BLOCK * bits // 8), dtype=np.uint8),
@@ -221,17 +221,14 @@ def test_gguf_q8_0_repacks_without_loss(kernels, rng):
     np.testing.assert_array_equal(unpacked(kernels, matrix), np.float64(scales).repeat(BLOCK, 1) * codes)
 
 
-@pytest.mark.parametrize(("form", "least"), [(FORMS["int4"], 2.0**-11), (FORMS["int4-wide"], 2.0**-24)])
-def test_gguf_q4_0_repacks_without_loss(kernels, rng, form, least):
-    """A weight is scale * (code - 8). An eighth of a scale is exact in fp16 from 2**-11 up, and always in fp32."""
-    scales = np.float16(least * 2 ** rng.uniform(0, 14, (35, 3)) * rng.choice([-1, 1], (35, 3)))
+def test_gguf_q4_0_repacks_without_loss(kernels, rng):
+    """A weight is scale * (code - 8)."""
+    scales = np.float16(2 ** rng.uniform(-24, 4, (35, 3)) * rng.choice([-1, 1], (35, 3)))
     stored = rng.integers(256, size=(35, 3, 16), dtype=np.uint8)
     codes = np.concatenate([stored & 15, stored >> 4], axis=-1).reshape(35, 96)
-    blocks = Blocks(
-        codes[:, ::2] | codes[:, 1::2] << 4, np.float32(scales) / 8, np.full((35, 3), 64, np.uint8)
-    )
+    blocks = Blocks(codes[:, ::2] | codes[:, 1::2] << 4, np.float32(scales), np.full((35, 3), 64, np.uint8))
     expected = np.float64(scales).repeat(BLOCK, 1) * (codes - 8.0)
-    np.testing.assert_array_equal(unpacked(kernels, packed(kernels, form, 96, [[blocks]])), expected)
+    np.testing.assert_array_equal(unpacked(kernels, packed(kernels, FORMS["int4"], 96, [[blocks]])), expected)
 
 
 @pytest.mark.parametrize("block_size", [32, 128])
@@ -244,7 +241,7 @@ def test_onnx_matmulnbits_repacks_without_loss(kernels, bits, rng, block_size):
     )
     scales, points = np.float32(rng.normal(size=shape)), rng.integers(2**bits, size=shape)
     stored = np.uint8(levels if bits == 8 else levels[:, ::2] | levels[:, 1::2] << 4)
-    spread = [part.repeat(block_size // BLOCK, 1) for part in (scales / unit, np.uint8(points * unit))]
+    spread = [part.repeat(block_size // BLOCK, 1) for part in (scales, np.uint8(points * unit))]
     matrix = packed(kernels, (bits, True), 256, [[Blocks(stored, *spread)]])
     expected = scales.repeat(block_size, 1) * np.float32(levels - points.repeat(block_size, 1))
     np.testing.assert_array_equal(unpacked(kernels, matrix), expected)

@@ -137,7 +137,7 @@ def test_version_1_stays_readable(quantization, open_llm, tmp_path):
             codes = rng.integers(16, size=(rows, 32 * shape[1]), dtype=np.uint8)
             stored[f"{name}.codes"] = codes[:, 0::2] + 16 * codes[:, 1::2]
             stored[f"{name}.zeros"] = zeros = rng.integers(40, 80, size=shape, dtype=np.uint8)
-            levels = 8.0 * codes - zeros.repeat(32, axis=1)
+            levels = codes - zeros.repeat(32, axis=1) / 8
         weights[name] = np.ascontiguousarray((levels * scales.repeat(32, axis=1))[:, :inputs], np.float32)
     save_file(weights, floats / "model.safetensors")
 

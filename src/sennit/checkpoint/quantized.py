@@ -75,7 +75,7 @@ class _Parts:
     def expand(self, first: int, count: int) -> NDArray[Any]:
         codes, scales, zeros = self.read(first // self.inputs, -(-(first + count) // self.inputs))
         if self.zeros:
-            codes = 8 * np.stack([codes & 15, codes >> 4], axis=-1)
+            codes, zeros = np.stack([codes & 15, codes >> 4], axis=-1), zeros / np.float32(8)
         levels = codes.reshape(*scales.shape, _BLOCK_INPUTS).astype(np.float32) - zeros[..., None]
         rows: NDArray[Any] = (levels * scales[..., None]).reshape(len(scales), -1)[:, : self.inputs]
         return rows.reshape(-1)[first % self.inputs :][:count]
@@ -116,7 +116,7 @@ def list_quantized(folder: Path, quantization: str) -> dict[str, TensorSource]:
     def take(name: str, dtype: type, *shape: int) -> TensorSource:
         if (source := tensors.pop(name, None)) is None:
             raise _damaged(folder, f"the tensor {name} is missing")
-        if (source.dtype, source.shape) != (dtype, shape):
+        if source.dtype != np.dtype(dtype) or source.shape != shape:
             found, expected = f"{source.dtype} {list(source.shape)}", f"{dtype.__name__} {list(shape)}"
             raise _damaged(folder, f"the tensor {name} is {found}; expected {expected} for {quantization}")
         return source

@@ -71,10 +71,10 @@ class Quantized:
     def blocks(self, start: int, stop: int) -> Blocks:
         codes, scales, zeros = self._read(start, stop)
         spread = np.arange(self.inputs // _GROUP) * _GROUP // self.block_size
-        step = 8 if self.bits == 4 else 1  # the kernels count 4-bit codes in eighths
+        step = 8 if self.bits == 4 else 1  # the kernels count 4-bit zeros in eighths
         return Blocks(
             np.ascontiguousarray(codes[:, : self.inputs * self.bits // 8]),
-            scales.take(spread, axis=1) / np.float32(step),
+            scales.take(spread, axis=1),
             zeros.take(spread, axis=1) * np.uint8(step),
         )
 

@@ -8,7 +8,7 @@ from sennit.plan.formats import Array
 class Blocks(NamedTuple):
     """Each run of 32 inputs has a scale and a zero. A row that ends inside a run is padded.
 
-    A weight is scale * (code - zero) in int8, and scale * (8 * code - zero) in int4. A matrix that isn't
+    A weight is scale * (code - zero) in int8, and scale * (code - zero / 8) in int4. A matrix that isn't
     `wide` rounds the scales to fp16, and takes every int8 zero for 128.
     """
 
