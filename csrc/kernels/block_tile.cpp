@@ -28,6 +28,9 @@ struct BlockTile {
   int slowdown;
 };
 
+// On x86, GCC spills sums that cross a loop's edge.
+constexpr int kUnrolledSteps = kHasBytePairs ? 4 : 1;
+
 // One block's integer sums for kVectors vectors of outputs. `x` points at the headers.
 template <DType kWeights, Product kProduct, int kRows, int kVectors>
 SENNIT_INLINE void sum_block(RowCursor<kRows> x, const Byte* codes, const Byte* zero_bytes,
@@ -48,36 +51,37 @@ SENNIT_INLINE void sum_block(RowCursor<kRows> x, const Byte* codes, const Byte* 
   }
   const auto add_products = [&](int offset, auto load_weights) __attribute__((always_inline)) {
     Words w[kVectors];
-    asm("" : "+r"(codes));  // reload: keeping the words would spill accumulators
+    // Reload the words and redo the addresses: GCC would keep both, and spill.
+    asm volatile("" : "+r"(codes), "+r"(x.stride));
     unroll<kVectors>(SENNIT_UNROLLED(v) { w[v] = load_weights(v); });
     unroll<kRows>(SENNIT_UNROLLED(r) {
       const Words inputs = Words{} + load<uint32_t>(x[r] + sizeof(InputHeader) + offset);
-      unroll<kVectors>(SENNIT_UNROLLED(v) {
-        Ints& sum = sums[r][v];
+      unroll<kVectors / 2>(SENNIT_UNROLLED(pair) {
+        constexpr int v = 2 * pair;
         if constexpr (kProduct == Product::kBytes) {
-          sum = dot_bytes(w[v], inputs, sum);
+          sums[r][v] = dot_bytes(w[v], inputs, sums[r][v]);
+          sums[r][v + 1] = dot_bytes(w[v + 1], inputs, sums[r][v + 1]);
         } else if constexpr (kProduct == Product::kNibbles) {
-          // 16 products of at most 15 * 127 fit 16 bits.
-          sum = dot_byte_pairs(w[v], inputs, sum);
+          add_byte_pairs(w + v, inputs, sums[r] + v);  // 16 products of at most 15 * 127 fit 16 bits
         } else {
-          sum = dot_short_pairs(w[v], inputs, sum);
+          add_short_pairs(w + v, inputs, sums[r] + v);
         }
       });
     });
   };
-#pragma GCC unroll 1
+#pragma GCC unroll kUnrolledSteps
   for (int step = 0; step < kBlockInputs / 8; ++step) {
     unroll<2>(SENNIT_UNROLLED(half) {
       const auto bytes = [&](int v) __attribute__((always_inline)) {
         const Words word = load<Words>(codes + (kIsInt4 ? 0 : half * kWordBytes) + v * sizeof(Vec));
         if (!kIsInt4) return word;
-        if (kProduct == Product::kNibbles) return (half ? word >> 4 : word) & 0x0F0F0F0F;
-        return ((half ? word >> 1 : word << 3) & 0x78787878) + offsets[v];
+        if (kProduct == Product::kNibbles) return keep_bits<0x0F0F0F0F>(half ? word >> 4 : word);
+        return keep_bits<0x78787878>(half ? word >> 1 : word << 3) + offsets[v];
       };
       if constexpr (kProduct == Product::kShorts) {
         constexpr int kLow = std::endian::native == std::endian::little ? 0 : 4;
-        add_products(8 * half + kLow, [&](int v) { return bytes(v) & 0x00FF00FF; });
-        add_products(8 * half + 4 - kLow, [&](int v) { return bytes(v) >> 8 & 0x00FF00FF; });
+        add_products(8 * half + kLow, [&](int v) { return keep_bits<0x00FF00FF>(bytes(v)); });
+        add_products(8 * half + 4 - kLow, [&](int v) { return (Words)((Shorts)bytes(v) >> 8); });
       } else {
         add_products(4 * half, bytes);
       }
@@ -109,7 +113,7 @@ void multiply_rows(const BlockTile& tile) {
   const int64_t block_bytes = matrix.block_bytes(), ahead_step = ceil_div(block_bytes, tile.slowdown);
   const int zeros_offset = matrix.zeros_offset();
   const Byte *ahead = tile.panel + tile.ahead, *fetched = ahead;
-  float* const out = tile.out;
+  float* out = tile.out;
   for (int i = 0; i < kRows * kPanel; i += kLanes) store(out + i, Vec{});
 
   RowCursor<kRows> x(tile.x, tile.x_stride);
@@ -119,6 +123,7 @@ void multiply_rows(const BlockTile& tile) {
 #pragma GCC unroll 1
     for (int column = 0; column < kPanel; column += kVectors * kLanes) {
       Ints sums[kRows][kVectors];
+      asm volatile("" : "+r"(out));  // or GCC moves the float sums into registers, and spills others
       const Byte* zero_bytes = block + zeros_offset + column;
       sum_block<kWeights, kProduct>(x, block + 4 * column, zero_bytes, sums);
       unroll<kVectors>(SENNIT_UNROLLED(v) {

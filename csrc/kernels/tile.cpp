@@ -26,7 +26,8 @@ SENNIT_INLINE void accumulate(const RowCursor<kRows>& x, const Byte* weights, Ve
   } else {
     add_products(0, [&](int v) { return (Vec)(load<Words>(weights + v * sizeof(Vec)) << 16); });
     asm("" : "+r"(weights));  // reload: keeping the words would spill accumulators
-    add_products(1, [&](int v) { return (Vec)(load<Words>(weights + v * sizeof(Vec)) & 0xFFFF0000); });
+    add_products(1,
+                 [&](int v) { return (Vec)keep_bits<0xFFFF0000>(load<Words>(weights + v * sizeof(Vec))); });
   }
 }
 

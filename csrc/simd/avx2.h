@@ -5,13 +5,20 @@
 
 namespace sennit::SENNIT_ISA {
 
-inline constexpr int kAccumulators = 12;  // + 2 weights + 1 broadcast + 1 mask = 16 registers
+inline constexpr int kAccumulators = 12;  // + 2 weights + 1 broadcast + 1 product = 16 registers
 inline constexpr bool kHasBf16Dot = false;
 
 SENNIT_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 SENNIT_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 SENNIT_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 SENNIT_INLINE bool any(Ints mask) { return _mm256_movemask_ps((Vec)mask); }
+// The mask stays in memory, because a tile has no register to spare.
+template <uint32_t kMask>
+SENNIT_INLINE Words keep_bits(Words words) {
+  static constexpr Words kMasks = Words{} + kMask;
+  asm("vpand %1, %0, %0" : "+x"(words) : "m"(kMasks));
+  return words;
+}
 SENNIT_INLINE Words widen(Halves halves) { return (Words)_mm256_cvtepu16_epi32((__m128i)halves); }
 SENNIT_INLINE Vec widen_f16(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
 SENNIT_INLINE Halves narrow_f16(Vec value) {
@@ -27,21 +34,25 @@ SENNIT_INLINE Halves narrow_bf16(Vec value) {
 inline constexpr bool kMayHaveByteDot = true;
 inline constexpr int kByteDotOffset = 0;
 SENNIT_INLINE Ints dot_bytes(Words weights, Words x, Ints sum) {
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(x));
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(x));
   return sum;
 }
 
-// Each is one statement, or GCC regroups the additions and spills the sums. Byte pairs add up in 16 bits.
+// Each adds x times two vectors of weights to two sums; byte pairs add up in 16 bits. They are single
+// statements, or GCC regroups the additions and spills. Zen 3 runs this order a fifth faster than
+// alternating.
 inline constexpr bool kHasBytePairs = true;
-SENNIT_INLINE Ints dot_byte_pairs(Words weights, Words x, Ints sum) {
+SENNIT_INLINE void add_byte_pairs(const Words* weights, Words x, Ints* sums) {
   Ints product;
-  asm volatile("vpmaddubsw %3, %2, %1\nvpaddw %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(weights), "x"(x));
-  return sum;
+  asm volatile("vpmaddubsw %2, %4, %3\nvpmaddubsw %2, %5, %2\nvpaddw %3, %0, %0\nvpaddw %2, %1, %1"
+               : "+x"(sums[0]), "+x"(sums[1]), "+x"(x), "=&x"(product)
+               : "x"(weights[0]), "x"(weights[1]));
 }
-SENNIT_INLINE Ints dot_short_pairs(Words a, Words b, Ints sum) {
+SENNIT_INLINE void add_short_pairs(const Words* weights, Words x, Ints* sums) {
   Ints product;
-  asm volatile("vpmaddwd %3, %2, %1\nvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
-  return sum;
+  asm volatile("vpmaddwd %2, %4, %3\nvpmaddwd %2, %5, %2\nvpaddd %3, %0, %0\nvpaddd %2, %1, %1"
+               : "+x"(sums[0]), "+x"(sums[1]), "+x"(x), "=&x"(product)
+               : "x"(weights[0]), "x"(weights[1]));
 }
 SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
   return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);

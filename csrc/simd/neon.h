@@ -14,6 +14,10 @@ SENNIT_INLINE Vec fma(Vec a, Vec b, Vec c) {
 SENNIT_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 SENNIT_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 SENNIT_INLINE bool any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask); }
+template <uint32_t kMask>
+SENNIT_INLINE Words keep_bits(Words words) {
+  return words & kMask;
+}
 SENNIT_INLINE Words widen(Halves halves) { return (Words)vmovl_u16((uint16x4_t)halves); }
 SENNIT_INLINE Vec widen_f16(Halves halves) { return (Vec)vcvt_f32_f16((float16x4_t)halves); }
 SENNIT_INLINE Halves narrow_f16(Vec value) { return (Halves)vcvt_f16_f32((float32x4_t)value); }
@@ -60,7 +64,9 @@ SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
   const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
   return (Ints)vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
 }
-SENNIT_INLINE Ints dot_short_pairs(Words a, Words b, Ints sum) { return sum + multiply_short_pairs(a, b); }
+SENNIT_INLINE void add_short_pairs(const Words* weights, Words x, Ints* sums) {
+  for (int i = 0; i < 2; ++i) sums[i] += multiply_short_pairs(weights[i], x);
+}
 SENNIT_INLINE Words widen_bytes(Bytes bytes) { return __builtin_convertvector(bytes, Words); }
 SENNIT_INLINE Bytes narrow_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
 

@@ -15,6 +15,10 @@ SENNIT_INLINE bool any(Ints mask) {
   unroll<kLanes>(SENNIT_UNROLLED(lane) { bits |= mask[int(lane)]; });
   return bits;
 }
+template <uint32_t kMask>
+SENNIT_INLINE Words keep_bits(Words words) {
+  return words & kMask;
+}
 SENNIT_INLINE Words widen(Halves halves) { return __builtin_convertvector(halves, Words); }
 SENNIT_INLINE Halves narrow_bf16(Vec value) {
   return __builtin_convertvector(round_bf16(value) >> 16, Halves);
@@ -52,7 +56,9 @@ inline constexpr bool kHasBytePairs = false;
 SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
   return ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
 }
-SENNIT_INLINE Ints dot_short_pairs(Words a, Words b, Ints sum) { return sum + multiply_short_pairs(a, b); }
+SENNIT_INLINE void add_short_pairs(const Words* weights, Words x, Ints* sums) {
+  for (int i = 0; i < 2; ++i) sums[i] += multiply_short_pairs(weights[i], x);
+}
 SENNIT_INLINE Words widen_bytes(Bytes bytes) { return __builtin_convertvector(bytes, Words); }
 SENNIT_INLINE Bytes narrow_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
 
