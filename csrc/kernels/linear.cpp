@@ -10,7 +10,7 @@ namespace {
 // A block of activations stays in L2 while the panels stream past it.
 constexpr int64_t kBlockBytes = 384 << 10;
 // How far a lone tile prefetches ahead of itself: enough to cover the latency of memory.
-constexpr int64_t kStreamAhead = 4096;
+constexpr int64_t kStreamAhead = 256 * kLanes;
 
 // Up to this many rows, each thread quantises them all for itself, which costs less than a barrier.
 constexpr int kPrivateRows = 2;
