@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sennit import LLM, SamplingParams
-from tests.support.checkpoints import copy_checkpoint
+from tests.support.checkpoints import copy_checkpoint, edit_json
 from tests.support.errors import refused
 from tests.support.families import VOCAB_SIZE
 from tests.support.tokenizer import BOS
@@ -156,3 +156,15 @@ def test_without_a_tokenizer_only_token_ids_work(tmp_path):
         ):
             with refused("needs a tokenizer"):
                 call()
+
+
+@pytest.mark.parametrize("text", ["Is it warm?", "Use get_weather."])
+def test_tools_that_the_template_drops_are_refused(llm, open_llm, tmp_path, text):
+    folder = copy_checkpoint(tmp_path)
+    edit_json(folder / "tokenizer_config.json", chat_template="{{ messages[0].content }}")
+    plain, chat = open_llm(folder), [{"role": "user", "content": text}]
+    tools = [{"type": "function", "function": {"name": "get_weather"}}]
+    for call in (plain.chat, plain.stream):
+        with refused("left the tool 'get_weather' out"):
+            call(chat, tools=tools)
+    assert '"name": "get_weather"' in llm.chat(chat, SamplingParams(max_tokens=1), tools=tools)[0].prompt

@@ -69,8 +69,9 @@ def test_templates_are_found_in_every_place(folder, configure):
     def rendered(**options):
         return Tokenizer.load(folder).encode_chat([user("hello")], **options).text
 
-    configure(chat_template=[{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}])
-    assert (rendered(), rendered(tools=TOOLS)) == ("a", "b")
+    listing = "{% for tool in tools %}{{ tool.function.name }}{% endfor %}"
+    configure(chat_template=[{"name": "default", "template": "a"}, {"name": "tool_use", "template": listing}])
+    assert (rendered(), rendered(tools=TOOLS)) == ("a", TOOLS[0]["function"]["name"])
     configure(chat_template=None)
     with pytest.raises(InvalidArgumentError, match="no chat template"):
         rendered()

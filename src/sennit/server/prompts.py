@@ -1,18 +1,17 @@
 """From a body's text, ids or messages to the engine's prompts."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
 from sennit import validation as check
 from sennit.engine.intake import Intake
 from sennit.engine.request import Prompt
-from sennit.errors import InvalidArgumentError
 from sennit.server.bodies import ChatBody, CompletionBody, PromptOptions, TemplateOptions
 from sennit.server.parsing import ReplyFormat
 from sennit.server.plain_tools import spell_out_tools
 from sennit.server.wire import Json, blaming
 from sennit.text import ChatPrompt
+from sennit.text.messages import check_tools_are_shown
 
 
 def as_batch(prompt: Any) -> list[Any]:
@@ -75,14 +74,8 @@ def _template_source(intake: Intake, body: TemplateOptions) -> str:
 
 
 def _check_tools_are_shown(body: TemplateOptions, text: str) -> None:
-    """A template may list tools only beside a turn of some role, or not at all."""
-    for name in (tool.function.name for tool in body.tools):
-        if name not in text and json.dumps(name, ensure_ascii=False) not in text:
-            raise InvalidArgumentError(
-                f"the chat template left the tool {name!r:.60} out of the prompt; "
-                "check that the chat has a user's message, or leave tools out",
-                "tools",
-            )
+    """The tokenizer checks only the tools that it is given, and not those spelled out in a message."""
+    check_tools_are_shown(tool_schemas(body) or [], text)
 
 
 def _template_input(intake: Intake, body: TemplateOptions, messages: list[Json]) -> tuple[list[Json], Json]:

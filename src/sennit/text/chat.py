@@ -12,7 +12,7 @@ import tokenizers
 
 from sennit.errors import InvalidArgumentError, SennitError
 from sennit.text.escaping import Escaper
-from sennit.text.messages import Message, clean_messages, clean_tools, plain_data
+from sennit.text.messages import Message, check_tools_are_shown, clean_messages, clean_tools, plain_data
 
 _SYSTEM_ROLES = ("system", "developer")
 _TRUSTED_ROLES = (*_SYSTEM_ROLES, "assistant")
@@ -58,8 +58,19 @@ class ChatEncoder:
     ) -> ChatPrompt:
         chat = [m if m["role"] in _TRUSTED_ROLES else self._escaper.mask(m) for m in clean_messages(messages)]
         schemas = clean_tools(tools)
-        render = self._renderer(schemas, template_kwargs)
-        text = _render_open(render, chat) if continue_final_message else render(chat, add_generation_prompt)
+        source = self._source(has_tools=schemas is not None)
+
+        def whole(render: Render) -> str:
+            return (
+                _render_open(render, chat) if continue_final_message else render(chat, add_generation_prompt)
+            )
+
+        text = whole(render := self._renderer(source, schemas, template_kwargs))
+        if schemas:
+            text_without = None
+            with suppress(SennitError):
+                text_without = whole(self._renderer(source, None, template_kwargs))
+            check_tools_are_shown(schemas, text, text_without)
 
         positions = []
         with suppress(SennitError):
@@ -76,14 +87,17 @@ class ChatEncoder:
         boundaries = sorted({count for count in counts if 0 < count < len(ids)})
         return ChatPrompt(self._escaper.unmask(text), ids, tuple(boundaries))
 
-    def _renderer(self, tools: list[dict[str, Any]] | None, template_kwargs: object) -> Render:
-        from sennit.text.template import render  # plain prompts don't pay for importing Jinja
-
-        source = self._templates.get("tool_use" if tools and "tool_use" in self._templates else "default")
+    def _source(self, *, has_tools: bool) -> str:
+        source = self._templates.get("tool_use" if has_tools and "tool_use" in self._templates else "default")
         if source is None:
             raise InvalidArgumentError(
                 "This model has no chat template. Use generate with a plain prompt, or an instruct model."
             )
+        return source
+
+    def _renderer(self, source: str, tools: list[dict[str, Any]] | None, template_kwargs: object) -> Render:
+        from sennit.text.template import render  # plain prompts don't pay for importing Jinja
+
         extra = {} if template_kwargs is None else plain_data(template_kwargs, "chat_template_kwargs")
         if not isinstance(extra, dict):
             raise InvalidArgumentError(f"chat_template_kwargs is a {type(extra).__name__}; expected a dict.")

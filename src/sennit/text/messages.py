@@ -54,6 +54,22 @@ def clean_tools(tools: object) -> list[dict[str, Any]] | None:
     return cleaned or None
 
 
+def check_tools_are_shown(tools: list[dict[str, Any]], text: str, text_without: str | None = None) -> None:
+    """A template may list tools only beside a turn of some role, or not at all.
+
+    A message may mention a tool too, which `text_without`, the same chat with no tools, gives away.
+    """
+    for tool in tools:
+        function = tool.get("function", tool)
+        name = str(function.get("name", "")) if isinstance(function, dict) else ""
+        if text == text_without or (name not in text and json.dumps(name, ensure_ascii=False) not in text):
+            raise InvalidArgumentError(
+                f"the chat template left the tool {name!r:.60} out of the prompt; check that the chat has a "
+                "user's message, or else leave tools out and describe them in a message",
+                "tools",
+            )
+
+
 def _clean_message(given: object, where: str) -> Message:
     if not isinstance(fields := plain_data(given, where), dict):
         raise _unexpected(where, given, "an object with a role and content")
