@@ -199,3 +199,17 @@ def test_a_bad_update_changes_nothing(llm, spoil, cause):
     with refused(cause):
         llm.load_weights({**weights, **spoil(weights["model.norm.weight"])})
     assert result(llm) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "largest"), [({"dtype": "float16"}, 65504), ({"quantization": "int4"}, 7 * 65504)]
+)
+def test_an_update_that_the_weights_type_cannot_hold_changes_nothing(open_llm, options, largest):
+    llm, weights = open_llm(**options), random_model(seed=1).state_dict()
+    expected, name = result(llm), "model.layers.0.mlp.down_proj.weight"
+    weights[name][3, 5] = -largest - 1
+    with refused(f"{name}.* holds at most {largest}"):
+        llm.load_weights(weights)
+    assert result(llm) == expected
+    weights[name][3, 5], weights["model.norm.weight"][0] = -largest, 1e9  # norms stay in fp32
+    llm.load_weights(weights)

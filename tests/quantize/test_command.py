@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from sennit import cli, machine, system
-from tests.support.checkpoints import checkpoint, copy_checkpoint
+from tests.support.checkpoints import checkpoint, copy_checkpoint, edit_weights
 
 
 @pytest.fixture
@@ -80,3 +80,10 @@ def test_bad_input_gets_one_line_and_writes_nothing(sennit, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     assert cause in sennit("quantize", checkpoint(), "--out=out", flag, fails=True)
     assert not any(tmp_path.iterdir())
+
+
+def test_a_weight_beyond_the_scales_range_is_not_saved_clipped(sennit, tmp_path):
+    model, name = copy_checkpoint(tmp_path / "model"), "model.layers.0.mlp.down_proj.weight"
+    edit_weights(model, lambda tensors: tensors | {name: tensors[name] * 1e8})
+    assert "int4 holds at most" in sennit("quantize", model, "--out", tmp_path / "out", fails=True)
+    assert list(tmp_path.iterdir()) == [model]

@@ -15,7 +15,7 @@ from sennit.engine.options import EngineOptions
 from sennit.engine.runner import Runner
 from sennit.errors import CheckpointError, InvalidArgumentError, SennitError
 from sennit.plan.recorder import Recorder, Work
-from sennit.plan.weights import Weights, check_finite
+from sennit.plan.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class LoadedModel:
         """Tensors that `weights.load` is sure to take: some from a mapping, or all from a module."""
         tensors = self.decoder.canonical(live_tensors(weights))
         self.weights.check(tensors, partial=not is_module(weights))
-        check_finite(tensors)
+        self.weights.check_values(tensors, "the old weights stay")
         return tensors
 
 

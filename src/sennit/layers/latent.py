@@ -71,7 +71,7 @@ class LatentAttention:
                 )
                 packer.pack(rows.narrow(own, None), second, head)
 
-        weights.declare(name, (heads * (own + rest), inputs), fill)
+        weights.declare(name, (heads * (own + rest), inputs), dtype, fill)
         return first, second
 
     def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:

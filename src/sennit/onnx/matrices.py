@@ -174,5 +174,5 @@ def declare_matrix(weights: Weights, parts: Parts) -> Matrix:
     else:
         matrix = weights.new_matrix(dtype, *shape, gated=is_gated, wide=True)
     for half, part in enumerate(parts):
-        weights.declare(names[half], shape, partial(part.pack, matrix=matrix, up=bool(half)))
+        weights.declare(names[half], shape, matrix.dtype, partial(part.pack, matrix=matrix, up=bool(half)))
     return matrix

@@ -14,6 +14,7 @@ from sennit.plan.arena import Arena
 from sennit.plan.formats import CARRIERS, Array
 
 _LINE_BYTES = 64
+MAX_STEP_TOKENS = 1 << 16
 # Logits exist for this many rows at a time, however many a step asks for.
 HEAD_ROWS = 48
 # Drafted tokens in one step, of all its sequences.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sennit._native import Matrix
+from sennit._native import DType, Matrix
 from sennit.cache.specs import CacheLayout
 from sennit.checkpoint import TensorSource, to_float32
 from sennit.plan.formats import Array
@@ -40,7 +40,7 @@ class Scope:
         def fill(source: TensorSource, _: Packer) -> None:
             target[...] = convert(to_float32(source.read())).reshape(target.shape)
 
-        self.weights.declare(self.name(tensor), shape, fill)
+        self.weights.declare(self.name(tensor), shape, DType.float32, fill)
         return target
 
     def rows(
@@ -50,5 +50,6 @@ class Scope:
         self.weights.declare(
             self.name(tensor),
             (count, matrix.inputs),
+            matrix.dtype,
             lambda source, packer: packer.pack(source, matrix, group, first, up),
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sennit._native import DType, Kernels, Matrix, ThreadPool
-from sennit.checkpoint import TensorSource
+from sennit.checkpoint import TensorSource, to_float32
 from sennit.checkpoint.quantized import QuantizedSource
 from sennit.errors import CheckpointError
 from sennit.plan.arena import Arena
@@ -16,8 +16,15 @@ from sennit.plan.blocks import Blocks
 from sennit.plan.formats import FLOAT_TYPES, QUANTIZED_TYPES, Array, Precision
 from sennit.plan.packer import SLICE_BYTES, Packer
 
-_EXPONENT_BITS = {DType.float32: 0x7F800000, DType.bfloat16: 0x7F80, DType.float16: 0x7C00}
-
+_FLOAT16_MAX = 65504.0
+# The largest magnitude that each type holds. A block of integers has an fp16 scale.
+_LIMITS = {
+    DType.float32: float(np.finfo(np.float32).max),
+    DType.bfloat16: (2 - 2**-7) * 2.0**127,
+    DType.float16: _FLOAT16_MAX,
+    DType.int8: 127 * _FLOAT16_MAX,
+    DType.int4: 7 * _FLOAT16_MAX,
+}
 
 # It packs the rows in order.
 Fill = Callable[[TensorSource, Packer], None]
@@ -26,6 +33,7 @@ Fill = Callable[[TensorSource, Packer], None]
 @dataclass(frozen=True)
 class _Slot:
     shape: tuple[int, ...]
+    dtype: DType  # that it is held in
     fill: Fill
 
 
@@ -34,15 +42,14 @@ def _listed(names: Iterable[str]) -> str:
     return f"{first!r} and {len(rest)} more" if rest else repr(first)
 
 
-def check_finite(tensors: Mapping[str, TensorSource], outcome: str = "the old weights stay") -> None:
-    """Reads the bits, since NumPy's own test is slow for 16-bit floats: no exponent may be all ones."""
-    for name, source in tensors.items():
-        bits = np.dtype(f"u{source.dtype.itemsize}")
-        exponent = _EXPONENT_BITS[FLOAT_TYPES[source.dtype]]
-        height = max(SLICE_BYTES // (math.prod(source.shape[1:]) * bits.itemsize * 8), 1)
-        for row in range(0, source.shape[0], height):
-            if (source.read(row, row + height).view(bits) & exponent).max() == exponent:
-                raise CheckpointError(f"weight {name!r} holds NaN or infinity; {outcome}")
+def _largest_magnitude(source: TensorSource) -> float:
+    """Compares the bits, since NumPy is slow with 16-bit floats. Without the sign, NaN's are the highest."""
+    size = source.dtype.itemsize
+    bits, unsigned = np.dtype(f"u{size}"), (1 << 8 * size - 1) - 1
+    height = max(SLICE_BYTES // (math.prod(source.shape[1:]) * size * 8), 1)
+    slices = (source.read(row, row + height).view(bits) for row in range(0, source.shape[0], height))
+    largest = np.array([max((rows & unsigned).max() for rows in slices)], bits)
+    return float(to_float32(largest.view(source.dtype))[0])
 
 
 class Weights:
@@ -102,8 +109,8 @@ class Weights:
     def new_floats(self, *shape: int) -> Array:
         return self._take(4 * math.prod(shape)).view(np.float32).reshape(shape)
 
-    def declare(self, name: str, shape: tuple[int, ...], fill: Fill) -> None:
-        self._slots[name] = _Slot(shape, fill)
+    def declare(self, name: str, shape: tuple[int, ...], dtype: DType, fill: Fill) -> None:
+        self._slots[name] = _Slot(shape, dtype, fill)
 
     def check(self, tensors: Mapping[str, TensorSource], *, partial: bool = False) -> None:
         """Refuse tensors that don't fit the declared ones exactly. With `partial`, some may be absent."""
@@ -121,6 +128,18 @@ class Weights:
             if source.dtype not in FLOAT_TYPES:
                 raise CheckpointError(
                     f"weight {name!r} has dtype {source.dtype}; expected bfloat16, float16 or float32"
+                )
+
+    def check_values(self, tensors: Mapping[str, TensorSource], outcome: str) -> None:
+        """Read checked tensors through, and refuse a value that would not survive loading."""
+        for name, source in tensors.items():
+            largest, dtype = _largest_magnitude(source), self._slots[name].dtype
+            if not math.isfinite(largest):
+                raise CheckpointError(f"weight {name!r} holds NaN or infinity; {outcome}")
+            if largest > _LIMITS[dtype]:
+                raise CheckpointError(
+                    f"weight {name!r} reaches {largest:g}, and {dtype.name} holds at most {_LIMITS[dtype]:g}, "
+                    f"so it needs a wider type; {outcome}"
                 )
 
     def load(self, tensors: Mapping[str, TensorSource], pool: ThreadPool) -> None:

@@ -26,7 +26,6 @@ from sennit.engine.options import EngineOptions
 from sennit.errors import CheckpointError, InvalidArgumentError
 from sennit.plan.blocks import Blocks
 from sennit.plan.formats import Array
-from sennit.plan.weights import check_finite
 
 # A shard is in memory until it is written. It ends with the tensor that takes it past this size.
 SHARD_BYTES = 128 << 20
@@ -46,7 +45,7 @@ def save_quantized(
         checkpoint = _open_original(model)
         blueprint = prepare(checkpoint.config, checkpoint.tensors(), options)
         weights, tensors = blueprint.weights, blueprint.tensors
-        check_finite(tensors, "expected finite values, so nothing was saved")
+        weights.check_values(tensors, "nothing was saved")
 
         for name in hub.settings_files(checkpoint.folder):
             (folder / name).parent.mkdir(exist_ok=True)

@@ -10,10 +10,10 @@ from sennit import validation as check
 from sennit.checkpoint import Config
 from sennit.checkpoint.live import Module, is_module, live_tensors, unwrap
 from sennit.engine.loader import LoadedModel, load_model
-from sennit.engine.options import MAX_STEP_TOKENS, EngineOptions
+from sennit.engine.options import EngineOptions
 from sennit.engine.request import make_sampler
 from sennit.errors import GenerationError, InvalidArgumentError
-from sennit.plan.weights import check_finite
+from sennit.plan.recorder import MAX_STEP_TOKENS
 from sennit.rollout.batches import PaddedPrompts, deepspeed_types, read_sampling
 from sennit.rollout.cache import StaticCache
 from sennit.rollout.waves import Completion, RolloutStats, Waves
@@ -137,7 +137,7 @@ def _load(module: Module, options: EngineOptions) -> LoadedModel:
     if head := next((source for name, source in tensors.items() if name.endswith("lm_head.weight")), None):
         config["tie_word_embeddings"] = sum(source is head for source in tensors.values()) > 1
     model = load_model(Config(config), tensors, options)
-    check_finite(model.decoder.canonical(tensors), "expected finite weights")
+    model.weights.check_values(model.decoder.canonical(tensors), "expected finite weights")
     return model
 
 
