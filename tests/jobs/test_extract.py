@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.jobs.commands import command, count_rows, start, user, write_rows
+from tests.jobs.commands import command, contents, count_rows, start, user, write_rows
 from tests.support.checkpoints import checkpoint
 
 
@@ -58,6 +58,16 @@ def test_bad_layers_are_refused_before_anything_is_written(sennit, tmp_path, lay
     status, [line] = sennit(*command("extract", source, out, "--layers", layers))
     assert status == 1 and cause in line
     assert not list(out.glob("*"))
+
+
+def test_a_file_that_was_cut_short_is_written_again(sennit, tmp_path):
+    source, out = write_rows(tmp_path / "rows.txt", "abcd"), tmp_path / "out"
+    sennit(*command("extract", source, out))
+    whole = contents(out)
+    for index, end in enumerate([0, 20, -1]):
+        (path := out / f"hs_{index}.safetensors").write_bytes(whole[path.name][:end])
+    status, [line] = sennit(*command("extract", source, out))
+    assert status == 0 and "; 1 kept" in line and contents(out) == whole
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from sennit.jobs.run import LocalEngine
 from sennit.machine import available_isas, isa
 from tests.jobs.commands import (
     command,
@@ -134,6 +135,18 @@ def test_a_job_may_resume_with_other_resources_and_moved_files(sennit, job, sour
 
 
 @pytest.mark.skipif(len(available_isas()) < 2, reason="needs two instruction sets")
+def test_a_relative_model_is_found_from_a_workers_own_folder(sennit, job, source, out, tmp_path, monkeypatch):
+    def start_elsewhere(*arguments, start_here=LocalEngine.start):
+        monkeypatch.chdir(tmp_path.parent)
+        return start_here(*arguments)
+
+    copy_checkpoint(tmp_path / "tiny")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(LocalEngine, "start", start_elsewhere)
+    assert sennit(*command(job, source, out, model="./tiny"))[0] == 0
+    assert json.loads(manifest_of(out).read_text())["model_name"] == "./tiny"
+
+
 def test_a_job_keeps_its_instruction_set(sennit, job, source, out, monkeypatch):
     monkeypatch.setenv("SENNIT_ISA", "portable")
     sennit(*command(job, source, out))

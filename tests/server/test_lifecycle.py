@@ -152,7 +152,11 @@ def test_sigterm_lets_requests_finish_until_the_time_is_up():
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [([], "can't listen on"), (["--port=0", "--hidden-states-dir=.", "--hidden-states-layers=9"], "0 to 2")],
+    [
+        ([], "can't listen on"),
+        (["--port=0", "--hidden-states-dir=.", "--hidden-states-layers=9"], "0 to 2"),
+        (["--hidden-states-layers=1;2"], "such as 2,15,-1"),
+    ],
 )
 def test_a_bad_start_is_one_line(flags, cause, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sennit.cli.jobs import InputPath, JobFlags
-from sennit.cli.options import EngineFlags, Model
+from sennit.cli.options import EngineFlags, Model, parse_layers
 
 
 def extract(
@@ -25,7 +25,7 @@ def extract(
     from sennit.jobs.readers import Input
     from sennit.jobs.run import Job
 
-    task = ExtractTask.parse(layers, out)
+    task = ExtractTask(parse_layers("--layers", layers), out.absolute())
     source, options = Input(input_path, task.keys, job.input_format), engine.options()
     if engine.cache_memory is None:
         options["cache_memory"] = small_budget(model, source.survey.max_row_tokens, options)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from sennit import validation as check
 from sennit.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -97,6 +98,17 @@ def _parse_logit_bias(text: str) -> tuple[int, float]:
         return int(token_id), float(bias)
     except ValueError:
         raise InvalidArgumentError(f"--logit-bias is {text!r}; expected ID=BIAS, such as 504=-5") from None
+
+
+def parse_layers(flag: str, text: str) -> tuple[int | str, ...]:
+    """The model checks their range."""
+    from sennit.engine.connectors import NORMED
+
+    try:
+        words = text.strip("[] ").replace(",", " ").split()
+        return tuple(word if word == NORMED else int(word) for word in words)
+    except ValueError:
+        raise check.refuse(flag, text, f"ids or {NORMED} with commas, such as 2,15,-1") from None
 
 
 def expand_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

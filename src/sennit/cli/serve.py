@@ -1,6 +1,5 @@
 """`sennit serve`"""
 
-import re
 import sys
 from dataclasses import replace
 from typing import Annotated
@@ -8,9 +7,8 @@ from typing import Annotated
 import typer
 
 from sennit import validation as check
-from sennit.cli.options import EngineFlags, Model
-
-_MAX_STEP_SECONDS = 0.1
+from sennit.cli.options import EngineFlags, Model, parse_layers
+from sennit.server.settings import LOOPBACK_HOSTS, STEP_SECONDS, Settings
 
 
 def serve(
@@ -35,13 +33,15 @@ def serve(
     ] = "",
     max_queued_sequences: Annotated[
         int, typer.Option(help="With more unfinished, the answer is 429.")
-    ] = 4096,
+    ] = Settings.max_queued_sequences,
     max_body_size: Annotated[str, typer.Option(help="The largest request body.")] = "16MiB",
-    keep_alive_seconds: Annotated[float, typer.Option(help="The longest silence in a stream.")] = 10,
+    keep_alive_seconds: Annotated[
+        float, typer.Option(help="The longest silence in a stream.")
+    ] = Settings.keep_alive_seconds,
     drain_seconds: Annotated[float, typer.Option(help="How long requests may go on after SIGTERM.")] = 30,
     logprobs_mode: Annotated[
         str, typer.Option(help="Or processed_logprobs, which TRL expects.")
-    ] = "raw_logprobs",
+    ] = Settings.logprobs_mode,
     hidden_states_dir: Annotated[
         str | None, typer.Option(help="Write each reply's hidden states here.")
     ] = None,
@@ -56,11 +56,13 @@ def serve(
     from sennit.engine.options import parse_size
     from sennit.server import process
     from sennit.server.app import create_app
-    from sennit.server.settings import LOOPBACK_HOSTS, Settings
 
     check.number("drain_seconds", drain_seconds, 0, 86400)
     if engine.max_step_seconds is None:
-        engine = replace(engine, max_step_seconds=_MAX_STEP_SECONDS)
+        engine = replace(engine, max_step_seconds=STEP_SECONDS)
+    layers = None
+    if hidden_states_layers is not None:
+        layers = parse_layers("--hidden-states-layers", hidden_states_layers)
     with process.bind(host, port) as listener:
         is_local = process.is_loopback(listener)
         if allowed_hosts is None:
@@ -76,17 +78,12 @@ def serve(
             keep_alive_seconds=keep_alive_seconds,
             logprobs_mode=logprobs_mode,
             hidden_states_dir=hidden_states_dir,
-            hidden_states_layers=None if hidden_states_layers is None else _layers(hidden_states_layers),
+            hidden_states_layers=layers,
         )
         if not is_local and api_key is None:
             print(f"warning: anyone who reaches {host} can use the model; set --api-key", file=sys.stderr)
         with engine.load(model) as llm:
             process.run(create_app(llm, settings), listener, drain_seconds)
-
-
-def _layers(text: str) -> list[int | str]:
-    """The model checks them."""
-    return [int(word) if re.fullmatch(r"-?\d{1,9}", word) else word for word in _split(text)]
 
 
 def _split(text: str) -> tuple[str, ...]:

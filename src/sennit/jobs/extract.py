@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
-from sennit import validation as check
+from safetensors import SafetensorError, safe_open
+
 from sennit.engine.connectors import NORMED, HiddenStatesParams
 from sennit.engine.params import SamplingParams
 from sennit.errors import SennitError
@@ -30,14 +31,6 @@ class ExtractTask:
     folder: Path
     keys: ClassVar = (*PROMPT_KEYS, *TEMPLATE_KEYS)
 
-    @classmethod
-    def parse(cls, layers: str, folder: Path) -> Self:
-        try:
-            words = layers.strip("[] ").replace(",", " ").split()
-            return cls(tuple(word if word == NORMED else int(word) for word in words), folder.absolute())
-        except ValueError:
-            raise check.refuse("--layers", layers, f"ids or {NORMED} with commas, such as 2,15,-1") from None
-
     def settings(self, llm: LLM) -> dict[str, Any]:
         if not (self.folder / _MANIFEST).exists():
             raise SennitError(f"{self.folder} is not the job's folder; put --out on storage that nodes share")
@@ -51,11 +44,12 @@ class ExtractTask:
         params = SamplingParams(max_tokens=0, detokenize=False, hidden_states=wanted)
 
         def begin(row: Row) -> Work:
-            stem = f"hs_{row.index}"
-            if (self.folder / f"{stem}.safetensors").exists():  # from a worker that died before reporting it
+            if _is_whole(
+                path := _row_path(self.folder, row.index)
+            ):  # from a worker that died before reporting it
                 return Work([], lambda _: None)
             request = llm._intake.request(engine_prompt(llm, row.fields, add_generation_prompt=False), params)
-            stems[request.output.request_id] = stem
+            stems[request.output.request_id] = path.stem
             return Work([request], lambda _: None)
 
         return begin
@@ -63,7 +57,7 @@ class ExtractTask:
 
 @dataclass(frozen=True)
 class StatesFolder:
-    """A row is finished when its file exists, as that appears whole. Failed rows are tried on every run."""
+    """A row is finished when its file is whole. Failed rows are tried on every run."""
 
     path: Path
 
@@ -77,7 +71,7 @@ class StatesFolder:
     def recover(self, num_rows: int) -> bytearray:
         states = bytearray(num_rows)
         for index in self._indices():
-            if index < num_rows:
+            if index < num_rows and _is_whole(_row_path(self.path, index)):
                 states[index] = DONE
         return states
 
@@ -92,6 +86,20 @@ class StatesFolder:
             for entry in entries:
                 if match := re.fullmatch(r"hs_(0|[1-9][0-9]*)\.safetensors", entry.name):
                     yield int(match[1])
+
+
+def _row_path(folder: Path, index: int) -> Path:
+    return folder / f"hs_{index}.safetensors"
+
+
+def _is_whole(path: Path) -> bool:
+    """A file appears whole, but a copy may since have cut it short. This reads only its header."""
+    try:
+        # A file that can't be opened may be whole, so that error must come out as itself.
+        with path.open("rb"), safe_open(path, framework="numpy", backend="pread"):
+            return True
+    except (FileNotFoundError, SafetensorError):
+        return False
 
 
 def small_budget(model: str, max_row_tokens: int, options: Mapping[str, Any]) -> int:

@@ -3,14 +3,14 @@
 import contextlib
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from sennit.errors import SennitError
 from sennit.jobs.manifest import Manifest, ManifestFile, engine_settings
 from sennit.jobs.readers import Input, Row
-from sennit.jobs.worker import Outcome, Task, load_pinned, run_rows, window_rows
+from sennit.jobs.worker import Outcome, Task, load_pinned, locate, run_rows, window_rows
 from sennit.llm import LLM
 
 MISSING, DONE, FAILED = range(3)  # a row's state
@@ -90,7 +90,7 @@ def run_job(
         manifest = manifest_file.read() if output.has_rows() else None
         stack.callback(engines.close)
         isa = os.environ.get("SENNIT_ISA") or (manifest.settings.get("isa") if manifest else None)
-        settings = engines.start(job, isa) | {"input": source.survey.digest}
+        settings = engines.start(replace(job, model=locate(job.model)), isa) | {"input": source.survey.digest}
         if manifest is None:
             manifest_file.write(manifest := Manifest(job.model, settings))
         manifest.check(settings, str(output.path), "run it as before, delete it, or change --out")

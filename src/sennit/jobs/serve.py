@@ -23,13 +23,13 @@ from sennit import validation as check
 from sennit.engine.options import EngineOptions
 from sennit.errors import InvalidArgumentError
 from sennit.jobs.actor import load_reserved
+from sennit.jobs.worker import locate
 from sennit.server import wire
-from sennit.server.app import _read_body, create_app
+from sennit.server.app import create_app, read_body
 from sennit.server.responses import error_response
-from sennit.server.settings import Settings
+from sennit.server.settings import STEP_SECONDS, Settings
 from sennit.system import default_threads
 
-_MAX_STEP_SECONDS = 0.1  # as in `sennit serve`
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "root_path", "query_string", "headers")
 _SETTINGS_KEYS = {field.name for field in dataclasses.fields(Settings)}
 
@@ -47,7 +47,7 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     settings = Settings(**{"model_name": model, **{key: given[key] for key in given.keys() & _SETTINGS_KEYS}})
     options = {
         "threads": max(default_threads() // num_replicas, 1),
-        "max_step_seconds": _MAX_STEP_SECONDS,
+        "max_step_seconds": STEP_SECONDS,
         **{key: value for key, value in given.items() if key not in _SETTINGS_KEYS},
     }
     EngineOptions.parse(**options)
@@ -63,7 +63,7 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=num_replicas * settings.max_queued_sequences,
     )
-    return gateway.bind(replicas.bind(model, isa, options, settings), settings)
+    return gateway.bind(replicas.bind(locate(model), isa, options, settings), settings)
 
 
 class Replica:
@@ -97,7 +97,7 @@ class Gateway:
 
     async def __call__(self, request: Request) -> Response:
         try:
-            body = bytes(await _read_body(request, self._settings))
+            body = bytes(await read_body(request, self._settings))
         except wire.ApiError as error:
             return error_response(error)
         session = request.headers.get("x-session-id") or await asyncio.to_thread(conversation_key, body)

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Protocol
 
@@ -41,6 +42,12 @@ class Task(Protocol):
         """Checks the task against the model, and returns what the results depend on."""
 
     def bind(self, llm: LLM, model_name: str, input_digest: str) -> Begin: ...
+
+
+def locate(model: str) -> str:
+    """The model's name for a worker, which has a working directory and a home of its own."""
+    folder = Path(os.path.expanduser(model))
+    return str(folder.absolute()) if model and folder.is_dir() else model
 
 
 def load_pinned(model: str | os.PathLike[str], isa: str | None, options: Mapping[str, Any]) -> LLM:

@@ -43,7 +43,7 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
         async def endpoint(request: Request) -> Response:
             arrival_time = time.perf_counter()
             relay.check_room(1)
-            data = await _read_body(request, settings)
+            data = await read_body(request, settings)
             call = await asyncio.to_thread(lambda: prepare(wire.decode(data)))
             return CallResponse(call, relay, settings, arrival_time)
 
@@ -51,7 +51,7 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
 
     def answering(answer: Callable[[Any], Json]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
-            data = await _read_body(request, settings)
+            data = await read_body(request, settings)
             return await asyncio.to_thread(lambda: json_response(answer(wire.decode(data))))
 
         return endpoint
@@ -120,7 +120,9 @@ def _add_posts(app: FastAPI, routes: dict[str, tuple[type[Body], Endpoint]]) -> 
     app.openapi = describe  # type: ignore[method-assign]
 
 
-async def _read_body(request: Request, settings: Settings) -> bytearray:
+async def read_body(request: Request, settings: Settings) -> bytearray:
+    """Raises `ApiError` if it is too large or too slow."""
+
     def check_size(num_bytes: int) -> None:
         if num_bytes > settings.max_body_bytes:
             raise ApiError(

@@ -13,6 +13,7 @@ MAX_MESSAGES = 16384
 MAX_REPLY_ENTRIES = 1 << 22  # logprobs and repeated prompt tokens, over all choices
 MAX_INLINE_BYTES = 128 << 20  # of hidden states, before base64
 
+STEP_SECONDS = 0.1  # a served engine's max_step_seconds, unless it is given
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
