@@ -1,4 +1,4 @@
-"""What a model would need, from its config alone."""
+"""What a model would need, from its config alone. An ONNX export's config is its graph."""
 
 import os
 from bisect import bisect_right

@@ -174,3 +174,7 @@ def test_bench_measures_what_fits_and_names_what_does_not():
     assert decode["bandwidth_share"] > 0 and 0 < decode["python_share"] < 1
     assert sum(decode["op_seconds"].values()) > 0
     assert list(report["skipped"]) == ["prefill"]
+
+
+def test_info_warns_that_an_export_is_downloaded_whole():
+    assert "ONNX export, which is downloaded whole" in " ".join(output_of("info", "--help").split())

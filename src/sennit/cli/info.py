@@ -11,7 +11,12 @@ from sennit.cli.options import Json, MemoryFlags
 
 def info(
     memory: MemoryFlags,
-    model: Annotated[str | None, typer.Argument(help="A hub id or folder. Only its config is read.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            help="A hub id or folder. Only its config is read, unless it is an ONNX export, which is downloaded whole."
+        ),
+    ] = None,
     sequence_length: Annotated[
         int | None, typer.Option(help="Size the cache for sequences this long. By default, the context.")
     ] = None,
