@@ -6,7 +6,7 @@ from html import escape
 WORKLOADS = {"prefill": "Prefill", "decode": "Decode", "16-streams": "16 streams"}
 # Mid tones, with a contrast of about 4 against both white and GitHub's dark background.
 COLOURS = {"Sennit": "#2f7ee6", "llama.cpp": "#767e89"}
-OURS, THEIRS = COLOURS.values()
+THEIRS = COLOURS["llama.cpp"]
 LABEL_WIDTH, COLUMN_WIDTH, BAR_WIDTH = 230, 210, 104
 HEADER_HEIGHT, ROW_HEIGHT, BAR_HEIGHT = 66, 54, 15
 WIDTH = LABEL_WIDTH + COLUMN_WIDTH * len(WORKLOADS)

@@ -46,9 +46,7 @@ def fetch(repo: str, *, config_only: bool) -> Path:
         raise CheckpointError(
             f"{repo} is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN."
         ) from error
-    except (
-        Exception
-    ) as error:  # the client passes on its HTTP library's errors, which share no base with its own
+    except Exception as error:  # the client passes on its HTTP library's, which share no base with its own
         if folder is not None and _saved_listing(folder) is None and _has_weights(folder):
             return folder  # nothing is known to be missing, and the hub can't say
         if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):

@@ -8,8 +8,7 @@ from sennit import _native
 from sennit import validation as check
 from sennit.engine.proposers import Proposer
 from sennit.errors import InvalidArgumentError
-
-MAX_STEP_TOKENS = 1 << 16
+from sennit.plan.recorder import MAX_STEP_TOKENS
 
 _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),

@@ -118,8 +118,7 @@ class Attention:
         scale: float | None = None,
         softcap: float = 0,
         window: Window = _UNLIMITED,
-        head_norm: Callable[[Scope, int], Norm]
-        | None = None,  # makes q_norm and k_norm, which precede rotation
+        head_norm: Callable[[Scope, int], Norm] | None = None,  # makes q_norm and k_norm, before rotation
         rotated_norm: Norm | None = None,  # follows it
         temperature: Temperature | None = None,
         gated: bool = False,  # a learned sigmoid multiplies the result

@@ -1,3 +1,5 @@
+"""Feed-forward layers, gated and plain."""
+
 from __future__ import annotations
 
 from dataclasses import dataclass

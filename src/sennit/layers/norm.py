@@ -1,3 +1,5 @@
+"""RMS norm and layer norm."""
+
 from __future__ import annotations
 
 from dataclasses import dataclass

@@ -13,9 +13,9 @@ from sennit.errors import CheckpointError, InvalidArgumentError, SennitError
 from sennit.onnx.graph import NodeArg, read_graph
 from sennit.onnx.runners import AttentionRunner, DecoderRunner
 from sennit.plan.formats import Array
+from sennit.plan.recorder import MAX_STEP_TOKENS
 
 _PROVIDER = "CPUExecutionProvider"
-_MAX_STEP_TOKENS = 1 << 16
 
 
 class InferenceSession:
@@ -40,7 +40,7 @@ class InferenceSession:
         if threads is None:
             threads = getattr(sess_options, "intra_op_num_threads", 0) or system.default_threads()
         pool = _native.ThreadPool(check.integer("threads", threads, 1, _native.MAX_THREADS))
-        max_tokens = check.integer("max_num_batched_tokens", max_num_batched_tokens, 1, _MAX_STEP_TOKENS)
+        max_tokens = check.integer("max_num_batched_tokens", max_num_batched_tokens, 1, MAX_STEP_TOKENS)
         graph = read_graph(path_or_bytes)
         self._inputs, self._outputs, self._lock = graph.inputs, graph.outputs, threading.Lock()
         try:

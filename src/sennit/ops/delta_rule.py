@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sennit.cache.holdings import NO_UNIT
 from sennit.errors import InvalidArgumentError
 from sennit.ops.arrays import Tensor, floats, like, rows
 from sennit.ops.chunks import check_chunk_indices, sequence_lengths
 from sennit.ops.runtime import one_step
 from sennit.plan.formats import Array
 from sennit.validation import choice, integer, number, refuse
-
-_NO_SLOT = -1  # as a source: start from zeros
 
 
 def chunk_gated_delta_rule(
@@ -201,7 +200,7 @@ class _States:
         self, initial: Array | None, shape: tuple[int, ...], lengths: list[int], chunk_size: int
     ) -> tuple[Array, list[list[int]]]:
         """The kernel's slots, one per sequence and then one per chunk, and each sequence's table of them."""
-        tables = [[_NO_SLOT if initial is None else index] for index in range(len(lengths))]
+        tables = [[NO_UNIT if initial is None else index] for index in range(len(lengths))]
         chunks = [
             (index, offset)
             for index, length in enumerate(lengths if self.want_intermediate else ())

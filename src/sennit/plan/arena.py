@@ -1,3 +1,5 @@
+"""The memory of weights and buffers."""
+
 import numpy as np
 from numpy.typing import NDArray
 

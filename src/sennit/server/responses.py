@@ -86,9 +86,8 @@ class CallResponse(Response):
         deadline = loop.time() + self._settings.keep_alive_seconds
         while ticket.deltas or not ticket.is_over:
             data = await self._next_events(ticket, deadline)
-            if (
-                data or loop.time() >= deadline
-            ):  # tokens that show nothing, as in a tool call, are silence too
+            # Tokens that show nothing, as in a tool call, are silence too.
+            if data or loop.time() >= deadline:
                 await write(data or b": keep-alive\n\n")
                 deadline = loop.time() + self._settings.keep_alive_seconds
         if ticket.is_abandoned:

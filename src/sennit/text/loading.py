@@ -15,6 +15,7 @@ from sennit.text.tiktoken import RANKS_FILE, from_ranks, reserved_tokens
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _END_OF_TEXT = "<|endoftext|>"
+_CONVERT = "Convert it with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
 # The special tokens that a tokenizer class has when its files don't name them.
 _CLASS_TOKENS = {
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT),
@@ -34,15 +35,10 @@ def load_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, str], 
     if not (has_json or has_merges or (folder / RANKS_FILE).exists()):
         for name in ("tokenizer.model", "tekken.json", "vocab.json", "merges.txt"):
             if (folder / name).exists():
-                raise CheckpointError(
-                    f"{folder} has {name} but no tokenizer.json. Convert it with transformers: "
-                    "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
-                )
+                raise CheckpointError(f"{folder} has {name} but no tokenizer.json. {_CONVERT}")
         return None
     settings = read_json(folder / "tokenizer_config.json", optional=True)
-    if (
-        "added_tokens_decoder" not in settings
-    ):  # the older layout, in which this second file has the last word
+    if "added_tokens_decoder" not in settings:  # the older layout, where this second file has the last word
         settings |= read_json(folder / "special_tokens_map.json", optional=True)
     try:
         kind = _tokenizer_class(folder, settings)
@@ -100,10 +96,7 @@ def _from_json(folder: Path, kind: str, settings: Mapping[str, Any]) -> tokenize
 
 def _from_merges(folder: Path, kind: str, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
     if kind not in ("", "GPT2Tokenizer", "Qwen2Tokenizer"):
-        raise CheckpointError(
-            f"{folder} has no tokenizer.json, which a {kind} needs. Convert it with transformers: "
-            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
-        )
+        raise CheckpointError(f"{folder} has no tokenizer.json, which a {kind} needs. {_CONVERT}")
     lines = read_text(folder / "merges.txt").split("\n")
     pairs = (line.split() for line in lines if line.strip() and not line.startswith("#version"))
     merges = [(left, right) for left, right in pairs]

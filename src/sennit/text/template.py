@@ -24,9 +24,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
         raise CheckpointError(
             f"The model's chat template does what the sandbox forbids: {one_line(error)}. Replace it."
         ) from error
-    except (
-        Exception
-    ) as error:  # a template is a program, and can fail in any way on messages it doesn't expect
+    except Exception as error:  # a template is a program, and can fail in any way
         raise InvalidArgumentError(f"The chat template refused the messages: {one_line(error)}.") from error
 
 
