@@ -14,7 +14,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 export PATH := $(abspath $(BIN)):$(PATH)
 export PROMPT
 
-.PHONY: run build test test-slow test-cross test-sanitizers lint format stubs bench compare benchmarks
+.PHONY: run build test test-slow test-cross test-sanitizers test-package lint format stubs bench compare benchmarks
 .NOTPARALLEL:
 
 run: build
@@ -36,6 +36,11 @@ test-cross: build $(STAMPS)/group-test
 test-sanitizers: build $(STAMPS)/group-test
 	tests/native/sanitize.sh address $(ARGS)
 	tests/native/sanitize.sh thread $(ARGS)
+
+# Installs the package as a stranger would, outside the checkout. Needs qemu-user and ccache.
+test-package: build $(STAMPS)/group-test $(STAMPS)/group-package
+	export SENNIT_INSTALLS=$$(mktemp -d) && trap 'rm -rf "$$SENNIT_INSTALLS"' EXIT && \
+		tests/packaging/install.sh "$$SENNIT_INSTALLS" && $(BIN)/python -m pytest tests/packaging/installed.py $(ARGS)
 
 lint: build $(STAMPS)/group-lint
 	$(BIN)/ruff check .

@@ -17,8 +17,8 @@ from tests.support.checkpoints import TRAINED_MODEL, checkpoint
 from tests.support.serving import serving
 
 PRINTED_URL = "http://127.0.0.1:8000/v1"
-# Quantizing and training take too long on the trained model.
-TINY = re.compile(r"quantiz|GRPOTrainer")
+# Quantizing, training and timing take too long on the trained model.
+TINY = re.compile(r"quantiz|GRPOTrainer|sennit bench")
 SLOW = re.compile(r"--ray local|import ray|GRPOTrainer|smollm\b|sennit bench")
 NOT_RUN = re.compile(
     r"""\bpip\ |\ -m\ venv\ |^make\       # they install or build: see `make test-package`
