@@ -27,7 +27,7 @@ class Stats:
     num_steps: int
     num_prompt_tokens: int  # of the requests received
     num_cached_tokens: int  # those of them that came from the prefix cache
-    num_computed_tokens: int  # that went through the model, for any reason
+    num_computed_tokens: int  # that went through the model, apart from rejected drafts
     num_generated_tokens: int
     num_drafted_tokens: int  # that were verified
     num_accepted_tokens: int
@@ -101,6 +101,7 @@ class EngineCore:
             if chunk.sequence.stream is not None:
                 chunk.sequence.stream.send_rows(chunk.lease, chunk.end)
             scheduler.commit(chunk)
+            self._num_computed_tokens += chunk.end - chunk.start
         for chunk, error in zip(chunks, errors, strict=True):
             sequence = chunk.sequence
             if sequence.lease is None:  # another sample of its request has just failed
@@ -149,7 +150,6 @@ class EngineCore:
     def _append(self, chunk: Chunk, result: Result) -> BaseException | None:
         """Give a sequence its new tokens, and move the chunk's end past the drafted ones among them."""
         sequence = chunk.sequence
-        self._num_computed_tokens += chunk.end - chunk.start + len(chunk.draft)
         if sequence.stream is not None and sequence.stream.error is not None:
             return sequence.stream.error
         if not result and chunk.end == sequence.request.max_length:
