@@ -16,6 +16,7 @@ build_package() {
   cmake --build "$folder/cmake" --parallel "$(nproc)" -- --quiet
   rm -rf "$folder/package" && mkdir "$folder/package"
   cp -rs "$PWD/src/sennit" "$folder/package"
+  rm -f "$folder"/package/sennit/_native*.so  # one built in place would be imported first
   cp "$folder"/cmake/_native*.so "$folder/package/sennit/_native.so"
 }
 

@@ -23,7 +23,7 @@ case $sanitizer in
 esac
 
 avx512=OFF
-if grep -qw avx512f /proc/cpuinfo; then avx512=ON; fi
+if [[ $sanitizer == address ]] && grep -qw avx512f /proc/cpuinfo; then avx512=ON; fi
 build_package "$folder" -DCMAKE_CXX_COMPILER=g++ -DCMAKE_CXX_FLAGS="$flags -g1" \
   -DSENNIT_KERNEL_OPTIONS="$kernel_options" "${options[@]}" -DSENNIT_AVX512=$avx512 \
   -DPython_EXECUTABLE="$(command -v python)"
