@@ -62,6 +62,11 @@ def greedy(llm):
     return llm.default_sampling_params(temperature=0, max_tokens=12)
 
 
+def test_help_has_a_short_flag_and_cuts_no_summary_short():
+    assert "..." not in output_of("-h").partition("Commands:")[2]
+    assert "--max-tokens" in output_of("generate", "-h")
+
+
 def test_version_is_the_packages():
     assert output_of("--version") == f"sennit {version('sennit')}\n"
 

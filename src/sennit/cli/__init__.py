@@ -6,13 +6,19 @@ from typing import Annotated
 
 import typer
 
+from sennit import __version__
 from sennit.cli import batch, bench, chat, extract, generate, info, quantize, serve
 from sennit.cli.options import expand_flag_groups
 from sennit.cli.streams import print_error
 from sennit.errors import SennitError
 
 # Plain help, because the Rich form cuts long flag names short at 80 columns.
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for command in (
     generate.generate,
     chat.chat,
@@ -28,9 +34,7 @@ for command in (
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(f"sennit {version('sennit')}")
+        print(f"sennit {__version__}")
         raise typer.Exit
 
 

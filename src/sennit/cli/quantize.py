@@ -24,7 +24,10 @@ def quantize(
     threads: Annotated[int | None, typer.Option(help="By default, one per usable physical core.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Save a model with 8-bit or 4-bit weights, and compare it with the original."""
+    """Save a model with 8-bit or 4-bit weights.
+
+    The saved model is then compared with the original.
+    """
     from sennit.info import describe
     from sennit.quantize import save_quantized
 
