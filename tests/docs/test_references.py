@@ -1,12 +1,13 @@
 """What the manual names exists, and what exists is named."""
 
 import dataclasses
+import inspect
 import re
 
 import pytest
 import typer.main
 
-from sennit import SamplingParams, models
+from sennit import LLM, SamplingParams, models
 from sennit.cli import app
 from sennit.engine.options import EngineOptions
 from tests.docs.manual import FENCE, PAGES, ROOT
@@ -64,3 +65,11 @@ def test_the_readme_links_to_every_page():
 def test_the_reference_is_complete(page, names):
     text = PAGES[page].read_text()
     assert [name for name in names if name not in text] == []
+
+
+def test_the_methods_are_printed_with_their_real_parameters():
+    methods = re.findall(r"^\| `(\w+)\((.*?)\)` \|", PAGES["python"].read_text(), re.MULTILINE)
+    assert methods
+    for name, printed in methods:
+        parameters = inspect.signature(getattr(LLM, name)).parameters
+        assert set(re.findall(r"\w+", printed)) <= set(parameters), name
