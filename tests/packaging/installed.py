@@ -50,8 +50,8 @@ def sennit(request, venv):
     return lambda name, *arguments: [*start, name, model, "--threads=1", *arguments]
 
 
-def run(*command, status=0):
-    result = subprocess.run(command, capture_output=True, text=True)
+def run(*command, status=0, stdin=""):
+    result = subprocess.run(command, input=stdin, capture_output=True, text=True)
     assert result.returncode == status, result.stderr
     return result
 
@@ -108,6 +108,22 @@ def test_it_runs_a_batch(sennit):
     run(*sennit("batch", "rows.txt", "--out=replies.jsonl", *GREEDY))
     record = json.loads(Path("replies.jsonl").read_text())
     assert "Paris" in record["response"]["body"]["choices"][0]["text"]
+
+
+def test_it_chats(venv):
+    reply = run(venv / "bin/sennit", "chat", TRAINED_MODEL, "--threads=1", *GREEDY, stdin="Name a river.\n")
+    assert reply.stdout.strip()
+
+
+def test_it_extracts_hidden_states(venv):
+    run(venv / "bin/sennit", "extract", TRAINED_MODEL, "rows.txt", "--layers=0,-1", "--out=states")
+    assert Path("states/hs_0.safetensors").is_file()
+
+
+def test_a_haswell_quantizes_and_runs_the_integer_kernels(tiny_model):
+    start = [*HASWELL, INSTALLS / "wheel/bin/python", "-m", "sennit"]
+    assert "mean KL" in run(*start, "quantize", tiny_model, "--out=int4", "--threads=1").stdout
+    assert "Paris" in run(*start, "generate", "int4", PROMPT, "--threads=1", *GREEDY).stdout
 
 
 @pytest.mark.parametrize(
