@@ -1,5 +1,7 @@
 """What this machine offers: its instruction sets, and its limits as measured now."""
 
+from statistics import median
+
 import numpy as np
 
 from sennit import _native
@@ -22,12 +24,12 @@ def available_isas() -> list[str]:
     return [kernels.name for kernels in _native.available_kernels()]
 
 
-def _probe(threads: int, memory: Array, dtype: str, rounds: int) -> tuple[float, int]:
-    """The median seconds of several runs, and one thread's operations per round."""
+def _probe(threads: int, memory: Array, dtype: str, rounds: int, runs: int) -> tuple[list[float], int]:
+    """The seconds of each run, and one thread's operations per round."""
     operations = np.zeros(1, np.int32)
     plan, pool = _native.Plan(select_kernels(), 0), _native.ThreadPool(threads)
     plan.probe(memory, _native.DType[dtype], rounds, operations)
-    return float(np.median([plan.run(pool, _native.Batch()) for _ in range(7)])), int(operations[0])
+    return [plan.run(pool, _native.Batch()) for _ in range(runs)], int(operations[0])
 
 
 def read_bandwidth(threads: int) -> float:
@@ -35,10 +37,12 @@ def read_bandwidth(threads: int) -> float:
     num_rows = max(min(_PROBE_BYTES, available_memory() // 2) // _ROW_BYTES, 1)
     memory = _native.Memory(num_rows * _ROW_BYTES, True).view()
     memory[::4096] = 1  # untouched pages would all be one page of zeros
-    return memory.size / _probe(threads, memory.reshape(num_rows, _ROW_BYTES), "float32", 0)[0]
+    seconds, _ = _probe(threads, memory.reshape(num_rows, _ROW_BYTES), "float32", rounds=0, runs=7)
+    return memory.size / median(seconds)
 
 
 def peak_flops(threads: int, dtype: str) -> float:
     """Operations a second on registers, with the instruction that multiplies weights of this dtype."""
-    seconds, operations = _probe(threads, np.zeros(1, np.uint8), dtype, _ROUNDS)
-    return threads * operations * _ROUNDS / seconds
+    # The fastest of many runs: while two threads of a virtual machine share a core, the rate is half.
+    seconds, operations = _probe(threads, np.zeros(1, np.uint8), dtype, _ROUNDS, runs=31)
+    return threads * operations * _ROUNDS / min(seconds)
