@@ -4,6 +4,7 @@ import pydantic
 import pytest
 
 from tests.server.harness import CHAT, HELLO, MODEL, events, script
+from tests.server.models import NAN_TOKEN
 from tests.support.tokenizer import BOS
 
 PARAMETERS = {
@@ -194,10 +195,11 @@ def test_a_template_without_a_call_format_gets_tools_as_text(guarded, choice):
 
 def test_the_habits_of_llama_servers_clients_are_understood(server, guarded):
     def content(**fields):
-        body = {"messages": HELLO, "model": "b", "max_tokens": 12, **fields}
+        poisoned = {str(NAN_TOKEN): -100}  # an unseeded reply would draw it now and then
+        body = {"messages": HELLO, "model": "b", "max_tokens": 12, "logit_bias": poisoned, **fields}
         return guarded.post("/chat/completions", **body).json()["choices"][0]["message"]["content"]
 
-    assert content(seed=-1) != content(seed=-1)
+    assert content(seed=-1, min_tokens=12) != content(seed=-1, min_tokens=12)
     assert content(top_p=0) == content(temperature=0)
     assert content(max_tokens=-1, **script("a" * 20)) == "a" * 20
     assert content(json_schema={"const": 7}).strip() == "7"
