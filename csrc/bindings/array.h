@@ -28,6 +28,14 @@ inline DType dtype_of(const Array& array) {
   return DType::kFloat16;
 }
 
+// In elements. NumPy before 2.4 exports a lone row as contiguous, which hides the padding after it.
+inline int64_t row_stride(const Array& array) {
+  if (array.ndim() == 1) return array.shape(0);
+  const nb::object strides =
+      array.shape(0) == 1 ? nb::getattr(nb::cast(array), "strides", nb::none()) : nb::none();
+  return strides.is_none() ? array.stride(0) : nb::cast<int64_t>(strides[0]) / int64_t(array.itemsize());
+}
+
 // Keeps alive the arrays that native objects point into.
 class Keeper {
  public:
@@ -39,7 +47,7 @@ class Keeper {
     const int64_t columns = array.shape(rank - 1);
     arrays_.push_back(array);
     return {static_cast<Byte*>(const_cast<void*>(array.data())), rank == 2 ? int64_t(array.shape(0)) : 1,
-            columns, (rank == 2 ? array.stride(0) : columns) * size_of(dtype), dtype};
+            columns, row_stride(array) * size_of(dtype), dtype};
   }
 
   Tensor hold(const OptionalArray& array) { return array ? hold(*array) : Tensor{}; }

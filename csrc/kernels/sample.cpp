@@ -157,7 +157,7 @@ int choose(const Output& output, Row& logits, Scratch& scratch) {
   const float largest = find_largest(logits);
   int chosen = kNoToken;
   if (!(largest > -kInfinity)) return chosen;
-  if (sampling.temperature == 0) {
+  if (sampling.temperature < __FLT_MIN__) {  // not every CPU takes a denormal for zero
     scan(logits, largest, [&](int token) { return (chosen = token) < 0; });
     return chosen;
   }

@@ -64,6 +64,17 @@ def test_linear_is_a_matrix_product(kernels, dtype, rng, rows, outputs, inputs):
     assert np.isnan(frame).sum() == frame.size - rows * outputs
 
 
+def test_a_lone_row_keeps_its_padding_when_numpy_exports_it_as_contiguous(kernels, dtype, rng):
+    class BeforeNumPy24(np.ndarray):
+        def __dlpack__(self, **options):
+            return np.asarray(self)[0].reshape(1, -1).__dlpack__(**options)
+
+    matrix, [[weights]] = random_matrix(kernels, dtype, rng, 5, 7)
+    x, out = buffer(rng.normal(size=7), kernels.input_dtype(dtype)), zeros(1, 5)
+    run(kernels, "linear", x.view(BeforeNumPy24), matrix, out, rows=1)
+    assert_close(out, read(x) @ weights.T, error=SUM_ERROR)
+
+
 @pytest.mark.parametrize("halves", [1, 2], ids=["plain", "gated"])
 @pytest.mark.parametrize("out_dtype", ROUNDING, ids=str)
 def test_linear_applies_bias_activation_gate_and_residual(kernels, dtype, out_dtype, rng, halves):
