@@ -48,7 +48,8 @@ def run(count, length):
     return {"groups": llm.stats().cache_group_bytes, "committed": llm.stats().cache_bytes, "pools": pools}
 
 folder, budget, rng = sys.argv[1], int(sys.argv[2]), random.Random(0)
-llm = LLM(folder, load_format="dummy", dtype="float32", threads=1, cache_memory=budget)
+# A chance draft would touch step buffers that the warm-up leaves alone.
+llm = LLM(folder, load_format="dummy", dtype="float32", threads=1, cache_memory=budget, speculation=False)
 views = llm._engine.post(lambda core: [pool.view() for pool in core.model.cache.pools]).result()
 warmed = run(1, 600)["pools"]  # touches the step's buffers
 base = memory("VmRSS") - warmed

@@ -54,7 +54,7 @@ def in_bytes(x, width=BLOCK):
     runs = np.pad(np.float32(x), [(0, 0), (0, -x.shape[1] % width)]).reshape(len(x), -1, width)
     scales = np.abs(runs).max(-1, keepdims=True) * np.float32(1 / 127)
     inverses = np.divide(1, scales, out=np.zeros_like(scales), where=scales > 1e-37)
-    return (np.rint(runs * inverses) * np.float64(scales)).reshape(len(x), -1)[:, : x.shape[1]]
+    return (np.rint(runs * inverses) * scales.astype(np.float64)).reshape(len(x), -1)[:, : x.shape[1]]
 
 
 def random_blocks(rng, form, outputs, inputs):

@@ -61,7 +61,7 @@ class Case:
 
     def __init__(self, batch=SMALL, heads=(4, 2), sizes=(24, 40), dtype="float32"):
         rng, (new, self.lengths) = np.random.default_rng(0), np.array(batch, np.int32).T
-        self.starts, self.ends = (np.cumulative_sum(x, include_initial=True) for x in (new, self.lengths))
+        self.starts, self.ends = (np.cumsum([0, *x]) for x in (new, self.lengths))
         self.query, self.key, self.value = (
             rng.standard_normal((tokens[-1], count, size), np.float32).astype(DTYPES[dtype])
             for tokens, count, size in [
