@@ -3,6 +3,7 @@ import socket
 
 import pytest
 
+from sennit.server import bodies
 from tests.server.harness import CHAT, COMPLETIONS, HELLO, error_of
 from tests.server.models import KEY, ORIGIN
 
@@ -166,3 +167,9 @@ def test_only_listed_hosts_and_origins_are_served(server, guarded):
         guarded.http.get("/v1/models", headers={"Origin": ORIGIN}),
     ):
         assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, ORIGIN)
+
+
+def test_no_request_thread_has_to_build_a_validator():
+    models = [x for x in vars(bodies).values() if isinstance(x, type) and issubclass(x, bodies.Body)]
+    assert bodies.TokenizeBody in models
+    assert [model for model in models if not model.__pydantic_complete__] == []
