@@ -29,32 +29,50 @@ void write_one_column(const Byte* row, DType dtype, int width, const Panel& pane
       });
 }
 
-template <DType kSource>
-void write_whole_vector(const Byte* rows, int64_t stride, int width, const Panel& panel, int column) {
+// Calls body(source, target), with constants for the common pairs, which takes the branches out of its loops.
+template <class Body>
+SENNIT_INLINE void with_dtypes(DType source, DType target, Body body) {
+  using enum DType;
+  if (source == kFloat32 && target == kFloat32) return body(kFloat32, kFloat32);
+  if (source == kFloat32 && target == kBFloat16) return body(kFloat32, kBFloat16);
+  if (source == kBFloat16 && target == kBFloat16) return body(kBFloat16, kBFloat16);
+  if (source == kFloat16 && target == kFloat16) return body(kFloat16, kFloat16);
+  body(source, target);
+}
+
+// Also fetches the same place in the next page's rows.
+SENNIT_INLINE Vec load_ahead(const Rows& rows, int row, int64_t column, int count) {
+  const Byte* data = rows.data + row * rows.stride;
+  __builtin_prefetch(data + kPageTokens * rows.stride + column * size_of(rows.dtype), 0, 2);
+  return load_as(data, rows.dtype, column, count);
+}
+
+// Turns kLanes rows, from `first` on, into the columns from `column` on.
+SENNIT_INLINE void write_whole_vector(const Rows& rows, int first, const Panel& panel, int column) {
   for_vectors(
-      width, SENNIT_VECTOR(depth, count) {
+      rows.width, SENNIT_VECTOR(depth, count) {
         Vec block[kLanes];
-        unroll<kLanes>(SENNIT_UNROLLED(i) { block[i] = load_as(rows + i * stride, kSource, depth, count); });
+        unroll<kLanes>(SENNIT_UNROLLED(i) { block[i] = load_ahead(rows, first + i, depth, count); });
         transpose(block);
-        for (int i = 0; i + 1 < count; i += 2) panel.set_two(depth + i, column, block[i], block[i + 1]);
-        if (count % 2) panel.set(depth + count - 1, column, block[count - 1]);
+        unroll<kLanes / 2>(SENNIT_UNROLLED(pair) {
+          constexpr int i = 2 * pair;
+          if (i + 1 < count) panel.set_two(depth + i, column, block[i], block[i + 1]);
+          if (i + 1 == count) panel.set(depth + i, column, block[i]);
+        });
       });
 }
 
 }  // namespace
 
 void write_columns(const Rows& rows, const Panel& panel, int first_column) {
-  const auto write_vector = rows.dtype == DType::kFloat32    ? write_whole_vector<DType::kFloat32>
-                            : rows.dtype == DType::kBFloat16 ? write_whole_vector<DType::kBFloat16>
-                                                             : write_whole_vector<DType::kFloat16>;
-  for (int i = 0; i < rows.count;) {
-    const Byte* row = rows.data + i * rows.stride;
-    if (i + kLanes <= rows.count) {
-      write_vector(row, rows.stride, rows.width, panel, first_column + i);
-      i += kLanes;
-    } else {
-      write_one_column(row, rows.dtype, rows.width, panel, first_column + i++);
-    }
+  const int whole = rows.count / kLanes * kLanes;
+  with_dtypes(rows.dtype, panel.dtype, [&](DType from, DType to) __attribute__((always_inline)) {
+    const Rows source{rows.data, from, rows.stride, whole, rows.width};
+    const Panel target{panel.data, to, panel.width};
+    for (int i = 0; i < whole; i += kLanes) write_whole_vector(source, i, target, first_column + i);
+  });
+  for (int i = whole; i < rows.count; ++i) {
+    write_one_column(rows.data + i * rows.stride, rows.dtype, rows.width, panel, first_column + i);
   }
 }
 
@@ -71,14 +89,19 @@ void read_column(const Panel& panel, int column, int width, float* out) {
 }
 
 void write_values(const Rows& rows, Byte* values, const PageLayout& layout, int first_token) {
-  for (int i = 0; i < rows.count; ++i) {
-    for_vectors(
-        rows.width, SENNIT_VECTOR(channel, count) {
-          value_panel(values, layout, channel)
-              .set(first_token + i, channel % kPanel,
-                   load_as(rows.data + i * rows.stride, rows.dtype, channel, count));
-        });
-  }
+  with_dtypes(rows.dtype, layout.dtype, [&](DType from, DType to) __attribute__((always_inline)) {
+    const Rows source{rows.data, from, rows.stride, rows.count, rows.width};
+    for (int channel = 0; channel < source.width; channel += kPanel) {
+      Panel target = value_panel(values, layout, channel);
+      target.dtype = to;
+      for (int i = 0; i < source.count; ++i) {
+        for_vectors(
+            least(kPanel, source.width - channel), SENNIT_VECTOR(column, count) {
+              target.set(first_token + i, column, load_ahead(source, i, channel + column, count));
+            });
+      }
+    }
+  });
 }
 
 void transpose_keys(const Panel& keys, Byte* values, const PageLayout& layout) {
