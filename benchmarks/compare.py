@@ -30,14 +30,14 @@ def run_sennit(checkpoint: Path, workload: Workload, threads: int) -> dict[str, 
     return report["results"][workload.name]
 
 
-def summarize(results: list[dict[str, float]], peer_rates: list[float]) -> list[str]:
+def summarize(results: list[dict[str, float]], peer_rates: list[float], flops: float) -> list[str]:
     """The cells of one row. Shares are of the limit that allows fewer tokens a second."""
 
     def typical(key: str) -> float:
         return median(result[key] for result in results)
 
     ours, theirs = typical("tokens_per_second"), median(peer_rates)
-    bandwidth, flops = typical("read_bandwidth"), typical("peak_flops")
+    bandwidth = typical("read_bandwidth")
     best_rate, limit = min(
         (bandwidth / typical("bytes_per_token"), f"{bandwidth / 1e9:.1f} GB/s"),
         (flops / typical("flops_per_token"), f"{flops / 1e9:,.0f} GFLOP/s"),
@@ -66,7 +66,7 @@ def parse_arguments() -> argparse.Namespace:
 def compare_bf16(
     models: list[str], workloads: list[Workload], peer: LlamaCpp, rounds: int, threads: int
 ) -> None:
-    rows = []
+    runs = []
     for model in models:
         checkpoint, gguf = prepare(model)
         for workload in workloads:
@@ -76,7 +76,10 @@ def compare_bf16(
                 peer_rates.append(peer.tokens_per_second(gguf, workload, threads))
                 ours, theirs = results[-1]["tokens_per_second"], peer_rates[-1]
                 note(f"{model}, {workload.name}: Sennit {ours:.1f}, llama.cpp {theirs:.1f} tokens/s")
-            rows.append([model.split("/")[-1], workload.name, *summarize(results, peer_rates)])
+            runs.append(([model.split("/")[-1], workload.name], results, peer_rates))
+    # One probe can read half the peak, while the host has both threads on one core.
+    flops = max(result["peak_flops"] for _, results, _ in runs for result in results)
+    rows = [[*labels, *summarize(results, peer_rates, flops)] for labels, results, peer_rates in runs]
     print_table(HEADINGS, rows, num_labels=2)
 
 

@@ -59,12 +59,11 @@ def median_rates(engines, workload, rounds):
     return {name: median(values) for name, values in rates.items()}
 
 
-def share_of_limit(llm, workload, rate):
+def share_of_limit(llm, workload, rate, bandwidth, flops):
     """Of the limit that binds. With integer weights only bandwidth is known, and it binds only one stream."""
-    demand, bandwidth = measure.demand(llm, workload), machine.read_bandwidth(llm.threads)
+    demand = measure.demand(llm, workload)
     shares = [(rate * demand.bytes_per_token / bandwidth, f"{bandwidth / 1e9:.1f} GB/s")]
     if llm.quantization is None:
-        flops = machine.peak_flops(llm.threads, llm.dtype)
         shares.append((rate * demand.flops_per_token / flops, f"{flops / 1e9:,.0f} GFLOP/s"))
     elif workload.num_streams > 1 or not workload.num_decode_steps:
         return ""
@@ -86,13 +85,17 @@ def table_rows(model, weights, workloads, threads, rounds):
         if quantization is None:
             reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
             single[TRANSFORMERS] = partial(transformers_rate, reference)
+        runs, flops = [], 0.0
         for workload in workloads:
             rates = median_rates(single if workload.num_streams == 1 else batching, workload, rounds)
+            runs.append((workload, rates, machine.read_bandwidth(threads)))
+            flops = max(flops, machine.peak_flops(threads, llm.dtype))
+        for workload, rates, bandwidth in runs:
             ours = rates[SENNIT]
             cells = [weights, workload.name, f"{ours:,.1f}"]
             for peer in (OPENVINO, TRANSFORMERS):
                 cells += [f"{rates[peer]:,.1f}", f"{ours / rates[peer]:.2f}"] if peer in rates else ["", ""]
-            yield [*cells, share_of_limit(llm, workload, ours)]
+            yield [*cells, share_of_limit(llm, workload, ours, bandwidth, flops)]
 
 
 def main():

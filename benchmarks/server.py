@@ -127,13 +127,13 @@ def main():
             served.append(NUM_STREAMS * num_tokens / asyncio.run(http_seconds(port, batch, num_tokens)))
         offline, served = median(offline[1:]), median(served[1:])
         print(
-            f"{NUM_STREAMS} streams: {offline:.1f} tokens/s offline, {served:.1f} over HTTP ({served / offline:.1%})"
+            f"- {NUM_STREAMS} streams: {offline:.1f} tokens/s offline, {served:.1f} over HTTP ({served / offline:.1%})"
         )
 
         [long_prompt] = prompts(1, arguments.long_tokens)
         seconds, gaps = asyncio.run(gaps_beside(port, prompts(arguments.other_streams), long_prompt))
         print(
-            f"While {arguments.long_tokens} tokens prefill ({seconds:.1f} s), {arguments.other_streams} streams wait "
+            f"- While {arguments.long_tokens} tokens prefill ({seconds:.1f} s), {arguments.other_streams} streams wait "
             f"at most {1000 * max(gaps):.0f} ms for a token (median {1000 * median(gaps):.0f} ms)"
         )
 

@@ -84,7 +84,7 @@ def _measure(llm: LLM, workload: Workload, repeats: int, profile: bool) -> Resul
         if llm.quantization is None:
             peaks.append(machine.peak_flops(llm.threads, llm.dtype))
     typical, demand = measure.median_run(runs), measure.demand(llm, workload)
-    peak_flops = median(peaks) if peaks else None
+    peak_flops = max(peaks, default=None)
     return Result(
         tokens_per_second=typical.tokens_per_second,
         runs=[run.tokens_per_second for run in runs],
