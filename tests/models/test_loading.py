@@ -21,7 +21,7 @@ def test_shards_load_as_one_file_does(tmp_path):
 
 @pytest.mark.parametrize(("dtype", "rounding"), [("float16", 2**-11), ("bfloat16", 2**-8)])
 def test_16_bit_weights_stay_16_bits_unless_widened(dtype, rounding, isa, open_llm, tmp_path):
-    model = random_model()
+    model = random_model(hidden_size=96, intermediate_size=128)  # AMX pads depths to a multiple of 32
     for parameter in model.parameters():
         parameter.data = parameter.data.to(getattr(torch, dtype))
     save(model, tmp_path)
