@@ -89,7 +89,8 @@ def table_rows(model, weights, workloads, threads, rounds):
         for workload in workloads:
             rates = median_rates(single if workload.num_streams == 1 else batching, workload, rounds)
             runs.append((workload, rates, machine.read_bandwidth(threads)))
-            flops = max(flops, machine.peak_flops(threads, llm.dtype))
+            if quantization is None:
+                flops = max(flops, machine.peak_flops(threads, llm.dtype))
         for workload, rates, bandwidth in runs:
             ours = rates[SENNIT]
             cells = [weights, workload.name, f"{ours:,.1f}"]
