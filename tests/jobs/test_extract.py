@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from sennit.engine.taps import MAX_BACKLOG_BYTES
 from tests.jobs.commands import command, contents, count_rows, start, user, write_rows
 from tests.support.checkpoints import checkpoint
 
@@ -77,15 +78,17 @@ def test_memory_is_flat_over_ten_thousand_rows(tmp_path):
     source, out = write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out"
     with start(command("extract", source, out)) as process:
 
-        def kib_at(row):
+        def kib_at(row, field="VmRSS"):
             while not (out / f"hs_{row}.safetensors").exists():
                 assert process.poll() is None
                 time.sleep(0.02)
-            return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+            return int(re.search(field + r":\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
 
         # A slow disk lets the writer's backlog come and go, but a leak would raise the least too.
         early, late = (min(map(kib_at, range(first, first + 2_000, 100))) for first in (2_000, 7_800))
+        peak = kib_at(9_800, "VmHWM")
         assert process.wait() == 0
     print(f"least memory: {early} KiB from row 2,000, and {late} KiB from row 7,800")
     assert count_rows(out) == 10_000
     assert late < 1.05 * early
+    assert peak < 1.05 * early + MAX_BACKLOG_BYTES / 1024
