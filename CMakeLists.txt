@@ -65,4 +65,16 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB BINDING_SOURCES CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 nanobind_add_module(_native NOSTRIP ${BINDING_SOURCES})
 target_link_libraries(_native PRIVATE sennit_core)
+
+# A digest of what decides the kernels' bits: their sources, and the options in this file.
+file(GLOB_RECURSE DECIDING_FILES CONFIGURE_DEPENDS csrc/*.h csrc/*.cpp)
+list(APPEND DECIDING_FILES ${CMAKE_CURRENT_LIST_FILE})
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${DECIDING_FILES})
+set(FINGERPRINT "${SENNIT_KERNEL_OPTIONS}")
+foreach(path IN LISTS DECIDING_FILES)
+  file(SHA256 ${path} digest)
+  string(SHA256 FINGERPRINT "${FINGERPRINT}${digest}")
+endforeach()
+set_source_files_properties(csrc/bindings/module.cpp PROPERTIES COMPILE_DEFINITIONS SENNIT_FINGERPRINT="${FINGERPRINT}")
+
 install(TARGETS _native LIBRARY DESTINATION sennit)

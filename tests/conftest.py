@@ -7,7 +7,7 @@ from sennit import LLM
 from sennit.machine import available_isas
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.jobs.commands")
 
 from tests.support.checkpoints import checkpoint  # noqa: E402
 from tests.support.families import FAMILIES  # noqa: E402

@@ -59,5 +59,6 @@ class Keeper {
 
 void bind_batch(nb::module_& module);
 void bind_plan(nb::module_& module);
+void bind_seats(nb::module_& module);
 
 }  // namespace sennit

@@ -15,7 +15,7 @@ void bind_batch(nb::module_& module) {
           [](Sampler* self, Ids prompt, float temperature, float top_p, float min_p, int top_k,
              float repetition_penalty, float presence_penalty, float frequency_penalty, uint64_t seed,
              uint64_t sample_index, bool processed_logprobs, int min_tokens, Ids end_tokens, Ids bias_tokens,
-             std::vector<float> bias_values) {
+             std::vector<float> bias_values, const Ids& reply) {
             require(temperature >= 0 && top_p > 0 && min_p <= 1 && min_tokens >= 0 &&
                         min_tokens < (1 << 30) && bias_tokens.size() == bias_values.size(),
                     "the sampling settings are out of range");
@@ -31,13 +31,14 @@ void bind_batch(nb::module_& module) {
                                     processed_logprobs,
                                     int(prompt.size()),
                                     int(prompt.size()) + min_tokens};
+            prompt.insert(prompt.end(), reply.begin(), reply.end());
             new (self) Sampler{settings, std::move(prompt), std::move(end_tokens), std::move(bias_tokens),
                                std::move(bias_values)};
           },
           "prompt"_a, "temperature"_a = 0.0, "top_p"_a = 1.0, "min_p"_a = 0.0, "top_k"_a = 0,
           "repetition_penalty"_a = 1.0, "presence_penalty"_a = 0.0, "frequency_penalty"_a = 0.0, "seed"_a = 0,
           "sample_index"_a = 0, "processed_logprobs"_a = false, "min_tokens"_a = 0, "end_tokens"_a = Ids{},
-          "bias_tokens"_a = Ids{}, "bias_values"_a = std::vector<float>{});
+          "bias_tokens"_a = Ids{}, "bias_values"_a = std::vector<float>{}, "reply"_a = Ids{});
 
   nb::class_<HeldBatch>(module, "Batch")
       .def(nb::init<>())

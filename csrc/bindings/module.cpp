@@ -11,6 +11,7 @@ using namespace nb::literals;
 
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
+  module.attr("FINGERPRINT") = SENNIT_FINGERPRINT;
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.attr("BLOCK_INPUTS") = kBlockInputs;
   module.attr("MAX_THREADS") = kMaxThreads;
@@ -56,4 +57,5 @@ NB_MODULE(_native, module) {
 
   bind_batch(module);
   bind_plan(module);
+  bind_seats(module);
 }

@@ -74,20 +74,28 @@ void Batch::score(int first, const std::vector<int32_t>& targets, Tensor logprob
 }
 
 void Batch::sample(std::shared_ptr<Sampler> sampler, int count, Tensor logprobs, Tensor ids, Tensor allowed) {
+  extend_history(*sampler);
+  const int first = sequences_.back().num_rows - count;
+  for (int i = 0; i < count; ++i) sample_row(sampler, first + i, i, logprobs, ids, allowed);
+}
+
+void Batch::extend_history(Sampler& sampler) const {
   require(!sequences_.empty(), "add a sequence before its outputs");
-  require(!allowed || (allowed.dtype == DType::kInt32 && allowed.rows >= count),
-          "each output needs an int32 row of allowed bits");
   const Sequence& sequence = sequences_.back();
-  std::vector<int32_t>& history = sampler->history;
+  std::vector<int32_t>& history = sampler.history;
   require(sequence.start <= int(history.size()), "the sampler hasn't seen the tokens before position ",
           sequence.start);
   history.resize(sequence.start);
   history.insert(history.end(), tokens_.begin() + sequence.first_row, tokens_.end());
-  for (int i = 0; i < count; ++i) {
-    Output& output = add_output(sequence.num_rows - count + i, i, logprobs, ids,
-                                {sampler, logprobs.columns, allowed.columns});
-    if (allowed) output.allowed = allowed.row<uint32_t>(i);
-  }
+}
+
+void Batch::sample_row(std::shared_ptr<Sampler> sampler, int offset, int index, Tensor logprobs, Tensor ids,
+                       Tensor allowed) {
+  require(!allowed || (allowed.dtype == DType::kInt32 && index < allowed.rows),
+          "each output needs an int32 row of allowed bits");
+  Output& output =
+      add_output(offset, index, logprobs, ids, {std::move(sampler), logprobs.columns, allowed.columns});
+  if (allowed) output.allowed = allowed.row<uint32_t>(index);
 }
 
 void Batch::tap(int point, const std::vector<int32_t>& pages) {

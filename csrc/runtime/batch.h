@@ -38,6 +38,12 @@ class Batch {
   void score(int first, const std::vector<int32_t>& targets, Tensor logprobs, Tensor ids);
   void sample(std::shared_ptr<Sampler> sampler, int count, Tensor logprobs, Tensor ids, Tensor allowed);
 
+  // The two halves of `sample`. The first gives the sampler the last sequence's tokens, and the second draws
+  // at that sequence's row `offset`, with row `index` of the tensors.
+  void extend_history(Sampler& sampler) const;
+  void sample_row(std::shared_ptr<Sampler> sampler, int offset, int index, Tensor logprobs, Tensor ids,
+                  Tensor allowed);
+
   // Asks for the last sequence's rows at a tap point.
   void tap(int point, const std::vector<int32_t>& pages);
 

@@ -4,16 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sennit.errors import CheckpointError, GenerationError, InvalidArgumentError, SennitError
+from sennit.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from sennit.engine.connectors import HiddenStatesParams
     from sennit.engine.outputs import CompletionOutput, Delta, Logprob, RequestOutput
     from sennit.engine.params import SamplingParams
-    from sennit.engine.proposers import DraftContext, Proposer
     from sennit.engine.structured import StructuredOutputsParams
     from sennit.llm import LLM
+    from sennit.proposers import DraftContext, Proposer
 
-__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "CheckpointError",
@@ -37,7 +37,7 @@ _HOMES = {
     "HiddenStatesParams": "engine.connectors",
     "SamplingParams": "engine.params",
     "StructuredOutputsParams": "engine.structured",
-    **dict.fromkeys(("DraftContext", "Proposer"), "engine.proposers"),
+    **dict.fromkeys(("DraftContext", "Proposer"), "proposers"),
     **dict.fromkeys(("CompletionOutput", "Delta", "Logprob", "RequestOutput"), "engine.outputs"),
 }
 

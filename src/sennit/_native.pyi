@@ -5,6 +5,8 @@ from typing import Annotated
 import numpy
 from numpy.typing import NDArray
 
+FINGERPRINT: str = ...
+
 PAGE_TOKENS: int = 32
 
 BLOCK_INPUTS: int = 32
@@ -79,6 +81,7 @@ class Sampler:
         end_tokens: Sequence[int] = [],
         bias_tokens: Sequence[int] = [],
         bias_values: Sequence[float] = [],
+        reply: Sequence[int] = [],
     ) -> None: ...
 
 class Batch:
@@ -402,3 +405,16 @@ class DecodeLoop:
     def num_steps(self) -> int: ...
     @property
     def num_computed_tokens(self) -> int: ...
+
+class Seats:
+    def __init__(self, pools: Sequence[Annotated[NDArray, dict(device="cpu", writable=False)]]) -> None: ...
+    def arrive(self, seat: int, sampler: Sampler | None) -> None: ...
+    def run(
+        self, plan: Plan, pool: ThreadPool, step: object, logprobs: dict, stop: int | None
+    ) -> tuple[list[int], float]:
+        """
+        Runs a StepInput up to op `stop`, and fills `logprobs`. Returns the outputs' tokens and the seconds.
+        """
+
+    @property
+    def num_chunk_tables(self) -> int: ...

@@ -4,13 +4,13 @@ import os
 from bisect import bisect_right
 from typing import Any
 
-from sennit._native import PAGE_TOKENS
 from sennit.cache.pool import Budget
 from sennit.cache.specs import CacheGroup
 from sennit.checkpoint import Checkpoint
-from sennit.engine.loader import design
-from sennit.engine.options import EngineOptions
 from sennit.errors import InvalidArgumentError
+from sennit.load.loader import design
+from sennit.options import EngineOptions
+from sennit.program.limits import PAGE_TOKENS
 
 
 def _describe_group(group: CacheGroup, length: int, step_tokens: int) -> dict[str, Any]:
@@ -44,7 +44,9 @@ def describe(
         raise InvalidArgumentError(f"sequence_length is {length}; expected 1 to {context}, the context")
     budget = Budget(blueprint.budget_bytes())
     step_tokens = blueprint.options.max_num_batched_tokens
-    groups = [_describe_group(group, length, step_tokens) for group in blueprint.layout.groups]
+    groups = [
+        _describe_group(group, length, step_tokens) for group in blueprint.layout.required_tracks.values()
+    ]
     sizes = [group["bytes_per_sequence"] for group in groups]
     return {
         "model_type": config.model_type,

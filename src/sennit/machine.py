@@ -1,48 +1,12 @@
 """What this machine offers: its instruction sets, and its limits as measured now."""
 
-from statistics import median
-
-import numpy as np
-
-from sennit import _native
-from sennit.engine.loader import select_kernels
-from sennit.plan.formats import Array
-from sennit.system import available_memory, default_threads
+from sennit.backends.cpu import CpuBackend
+from sennit.backends.cpu.backend import available_isas
+from sennit.backends.cpu.probes import peak_flops, read_bandwidth
+from sennit.system import default_threads
 
 __all__ = ["available_isas", "default_threads", "isa", "peak_flops", "read_bandwidth"]
 
-_PROBE_BYTES = 1 << 30  # beyond any CPU's caches
-_ROW_BYTES = 1 << 20
-_ROUNDS = 1 << 23
-
 
 def isa() -> str:
-    return select_kernels().name
-
-
-def available_isas() -> list[str]:
-    return [kernels.name for kernels in _native.available_kernels()]
-
-
-def _probe(threads: int, memory: Array, dtype: str, rounds: int, runs: int) -> tuple[list[float], int]:
-    """The seconds of each run, and one thread's operations per round."""
-    operations = np.zeros(1, np.int32)
-    plan, pool = _native.Plan(select_kernels(), 0), _native.ThreadPool(threads)
-    plan.probe(memory, _native.DType[dtype], rounds, operations)
-    return [plan.run(pool, _native.Batch()) for _ in range(runs)], int(operations[0])
-
-
-def read_bandwidth(threads: int) -> float:
-    """Bytes a second, each thread reading one stream from huge pages."""
-    num_rows = max(min(_PROBE_BYTES, available_memory() // 2) // _ROW_BYTES, 1)
-    memory = _native.Memory(num_rows * _ROW_BYTES, True).view()
-    memory[::4096] = 1  # untouched pages would all be one page of zeros
-    seconds, _ = _probe(threads, memory.reshape(num_rows, _ROW_BYTES), "float32", rounds=0, runs=7)
-    return memory.size / median(seconds)
-
-
-def peak_flops(threads: int, dtype: str) -> float:
-    """Operations a second on registers, with the instruction that multiplies weights of this dtype."""
-    # The fastest of many runs: while two threads of a virtual machine share a core, the rate is half.
-    seconds, operations = _probe(threads, np.zeros(1, np.uint8), dtype, _ROUNDS, runs=31)
-    return threads * operations * _ROUNDS / min(seconds)
+    return CpuBackend().name

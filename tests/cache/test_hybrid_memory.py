@@ -50,7 +50,7 @@ def run(count, length):
 folder, budget, rng = sys.argv[1], int(sys.argv[2]), random.Random(0)
 # A chance draft would touch step buffers that the warm-up leaves alone.
 llm = LLM(folder, load_format="dummy", dtype="float32", threads=1, cache_memory=budget, speculation=False)
-views = llm._engine.post(lambda core: [pool.view() for pool in core.model.cache.pools]).result()
+views = llm.engine._thread.post(lambda core: [pool.memory.units for pool in core.model.cache.budget.pools]).result()
 warmed = run(1, 600)["pools"]  # touches the step's buffers
 base = memory("VmRSS") - warmed
 phases = [run(count * budget >> 24, length) for count, length in [(3, 1500), (40, 10)] * 2]

@@ -43,7 +43,7 @@ def test_pages_that_leave_the_window_are_freed(family, open_llm):
         counts = []
         while core.has_work:
             core.step(50)
-            counts.append([pool.num_live for pool in core.model.cache.pools])
+            counts.append([pool.num_live for pool in engine.required_pools(core)])
         engine.assert_nothing_is_held(core)
         return [max(column) for column in zip(*counts, strict=True)]
 

@@ -9,7 +9,7 @@ import typer.main
 
 from sennit import LLM, SamplingParams, models
 from sennit.cli import app
-from sennit.engine.options import EngineOptions
+from sennit.options import EngineOptions
 from tests.docs.manual import FENCE, PAGES, ROOT
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from sennit import DraftContext, HiddenStatesParams, SamplingParams
-from sennit.engine.proposers import PromptLookup
 from sennit.engine.speculation import MAX_DRAFT_TOKENS
+from sennit.proposers import PromptLookup
 from sennit.server.metrics import Metrics
 from tests.support import engine
 from tests.support.checkpoints import scripted_checkpoint

@@ -56,7 +56,7 @@ def events(monkeypatch):
 
 def fill_with_nan(core):
     for pool in core.model.cache.budget.pools:
-        pool.view().fill(0xFF)
+        pool.memory.units.fill(0xFF)
 
 
 @cross_product(seeds=range(9))
@@ -90,7 +90,7 @@ def test_any_schedule_gives_the_bits_of_solo_runs(family, isa, dtype, seed, open
             assert request.future.cancelled() or request.future.result(timeout=10).finished
             assert_same_start(request.output, alone)
 
-        pools = engine.on_engine(busy, lambda core: core.model.cache.pools)
+        pools = engine.on_engine(busy, engine.required_pools)
         happened += Counter(
             preemptions=busy.stats().num_preemptions,
             hits=busy.stats().num_cached_tokens,

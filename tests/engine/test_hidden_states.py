@@ -82,7 +82,7 @@ class Recorder:
 
 def submit(llm, *jobs):
     requests = [engine.make_request(llm, *job) for job in jobs]
-    llm._engine.submit(requests)
+    llm.engine.submit(requests)
     return requests
 
 
@@ -196,18 +196,18 @@ def test_skipped_layers_leave_nothing_for_a_later_hit(kind, open_llm):
 def test_a_request_without_taps_pays_nothing(open_llm):
     llm, threads = open_llm(), set(threading.enumerate())
     llm.generate([random_tokens(100)], GREEDY)
-    pool = engine.on_engine(llm, lambda core: core.model.cache.tap_pool)
-    assert not pool.num_live and not pool.idle_slabs and not pool.view()[0].any()
+    pool = engine.on_engine(llm, lambda core: core.model.cache.pools[core.model.decoder.taps[0].track])
+    assert not pool.num_live and not pool.idle_slabs and not pool.memory.units[0].any()
     assert set(threading.enumerate()) <= threads
     llm.hidden_states([random_tokens(100)])
-    assert pool.view()[0].any()
+    assert pool.memory.units[0].any()
     assert llm.stats().cache_group_bytes["hidden"] == 128 * llm.hidden_size * 4  # whole pages of one layer
 
 
 @pytest.mark.parametrize(("kind", "budget"), [("qwen3_5", 500_000), ("kimi_linear", 250_000)])
 def test_taps_share_a_tight_budget_and_change_no_other_page(kind, budget, open_llm, tmp_path):
     def unit_bytes(llm):
-        return engine.on_engine(llm, lambda core: [pool.unit_bytes for pool in core.model.cache.pools])
+        return engine.on_engine(llm, lambda core: [pool.unit_bytes for pool in engine.required_pools(core)])
 
     def run_all(core):
         for request in requests:
@@ -251,7 +251,7 @@ def test_a_connector_gets_rows_as_they_finish_off_the_engines_thread(open_llm):
     assert connector.calls == ["open", "write", "write", "write", "finish"]
     assert dataclasses.astuple(connector.header)[1:] == (0, (2, "norm", 0), 72, "float32", 50)
     [thread] = connector.threads
-    assert thread not in (threading.current_thread(), llm._engine._thread)
+    assert thread not in (threading.current_thread(), llm.engine._thread._thread)
     np.testing.assert_array_equal(
         np.concatenate(connector.parts), llm.hidden_states([tokens], [-1, "norm", 0])[0]
     )
@@ -264,7 +264,7 @@ def test_a_slow_connector_holds_back_only_its_own_requests(open_llm, monkeypatch
     prompts, deltas = [random_tokens(200, seed) for seed in range(10)], []
     sent = engine.make_request(llm, [1, 2, 3], tapped(connector=slow))  # its rows are out before the backlog
     sent.on_delta = deltas.append
-    llm._engine.submit([sent])
+    llm.engine.submit([sent])
     held = submit(llm, *((prompt, tapped(connector=slow)) for prompt in prompts))
     try:
         # Behind more held requests than there are places: another prompt, a held one's, and one with arrays.

@@ -31,7 +31,7 @@ def test_callers_on_several_threads_share_steps(open_llm):
 
     def call_all_before_the_first_step(_):
         calls = [executor.submit(result, llm, prompt) for prompt in prompts]
-        while llm._engine._commands.qsize() < len(prompts) and not any(call.done() for call in calls):
+        while llm.engine._thread._commands.qsize() < len(prompts) and not any(call.done() for call in calls):
             time.sleep(0.001)
         return calls
 

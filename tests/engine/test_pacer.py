@@ -6,12 +6,14 @@ from typing import NamedTuple
 import pytest
 
 from sennit import SamplingParams
+from sennit.backends.cpu import CpuBackend
 from sennit.cache.manager import CacheManager
 from sennit.cache.specs import CacheLayout, PagedSpec
 from sennit.engine.pacer import Pacer
 from sennit.engine.request import Prompt, Request
 from sennit.engine.scheduler import Scheduler
-from sennit.plan.recorder import Work
+from sennit.program.program import Work
+from tests.support.engine import SIMULATED
 
 # About a model of 360M parameters: at 4,096 tokens, attention costs nearly as much as the weights.
 WORK = Work(flops=6e8, head_flops=1e8, attention=Counter({None: 1.2e5}))
@@ -30,7 +32,9 @@ class Machine:
         """No step takes less than `least_seconds`, the time to read the weights."""
         layout = CacheLayout()
         layout.declare(PagedSpec("rows", PAGE_BYTES, (1,)))
-        self.scheduler = Scheduler(CacheManager(layout, 2000 * PAGE_BYTES), 64, prefix_caching=True)
+        self.scheduler = Scheduler(
+            CacheManager(layout, 2000 * PAGE_BYTES, CpuBackend()), SIMULATED, 64, prefix_caching=True
+        )
         self.pacer = Pacer(WORK, BOUND)
         self.flop_rate, self.least_seconds = flop_rate, least_seconds
 

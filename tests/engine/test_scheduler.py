@@ -1,18 +1,21 @@
 """The scheduler and the cache, with a model that is only integers."""
 
 import dataclasses
+import itertools
 import random
 from types import SimpleNamespace
 
 import pytest
 
 from sennit import SamplingParams
-from sennit._native import PAGE_TOKENS
+from sennit.backends.cpu import CpuBackend
 from sennit.cache.manager import CacheManager
-from sennit.cache.specs import CacheLayout, PagedSpec, count_pages
+from sennit.cache.specs import CacheLayout, PagedSpec
 from sennit.engine.core import EngineCore
-from sennit.engine.options import EngineOptions
 from sennit.engine.request import Prompt, Request
+from sennit.options import EngineOptions
+from sennit.program.limits import PAGE_TOKENS, count_pages
+from sennit.program.step import Status, StepResult
 from tests.support import engine
 from tests.support.families import VOCAB_SIZE
 
@@ -25,48 +28,61 @@ def digest(tokens):
         yield (state := hash((state, token)))
 
 
-class SimulatedRunner:
-    """A row holds a digest of the tokens up to it. Each step checks every row that attention would read."""
+class SimulatedExecutor:
+    """A row holds a digest of the tokens up to it. Each step checks every row that attention would read.
+
+    Like a real executor, it knows tables only from the changes that it has been sent.
+    """
 
     def __init__(self):
-        self.pages = {}
+        self.pages, self.tables = {}, {}
         self.steps = []
+        self.scheduler = None  # for saying what the rows should be
 
-    def run(self, chunks):
-        assert chunks, "a step without work"
-        self.steps.append([(chunk.sequence.request, chunk.start, chunk.end) for chunk in chunks])
-        for chunk in chunks:
-            if (copy := chunk.lease.holdings[0].copy) is not None:
-                self.pages[copy[1]] = dict(self.pages[copy[0]])
-        expected = [list(digest(chunk.sequence.tokens[: chunk.end])) for chunk in chunks]
-        for chunk, rows in zip(chunks, expected, strict=True):
-            for position in range(chunk.start, chunk.end):
-                self._page(chunk, position)[position % PAGE_TOKENS] = rows[position]
-        for chunk, rows in zip(chunks, expected, strict=True):
-            assert [self._page(chunk, at)[at % PAGE_TOKENS] for at in range(chunk.end)] == rows
-        return [
-            [(rows[-1] % VOCAB_SIZE, None)]
-            if chunk.sequence.sampler and chunk.end == len(chunk.sequence.tokens)
-            else []
-            for chunk, rows in zip(chunks, expected, strict=True)
-        ]
+    def run(self, step):
+        assert step.seats and not step.picked_rows, "a step without work, or with drafts"
+        self.tables.update({seat: [] for seat in step.arrivals})
+        for seat, _, first, entries in step.each_table_change():
+            assert first <= len(self.tables[seat])
+            self.tables[seat][first:] = entries
+        for source, target in zip(step.copies[1::3], step.copies[2::3], strict=True):
+            self.pages[target] = dict(self.pages[source])
 
-    def apply_accepted(self, chunks):
-        assert not any(chunk.draft for chunk in chunks)
+        seated = {sequence.seat: sequence for sequence in self.scheduler.running}
+        assert len(seated) == len(self.scheduler.running)
+        spans, digests = [], []
+        for seat, start, rows in zip(
+            step.seats, step.positions, itertools.pairwise(step.row_starts), strict=True
+        ):
+            tokens = seated[seat].tokens[:start] + step.tokens[slice(*rows)]
+            assert tokens == seated[seat].tokens[: len(tokens)]
+            spans.append((seat, start, list(digest(tokens))))
+            digests += spans[-1][2][start:]
+        self.steps.append([(seated[seat].request, start, len(rows)) for seat, start, rows in spans])
+        for seat, start, rows in spans:
+            for position in range(start, len(rows)):
+                self._page(seat, position)[position % PAGE_TOKENS] = rows[position]
+        for seat, _, rows in spans:
+            assert [self._page(seat, at)[at % PAGE_TOKENS] for at in range(len(rows))] == rows
+        tokens = [digests[row] % VOCAB_SIZE for row in step.output_rows]
+        return StepResult(tokens, [Status.OK] * len(tokens), {}, 0.0)
 
-    def _page(self, chunk, position):
-        return self.pages.setdefault(chunk.lease.holdings[0].table[position // PAGE_TOKENS], {})
+    def _page(self, seat, position):
+        return self.pages.setdefault(self.tables[seat][position // PAGE_TOKENS], {})
 
 
 def simulated_core(num_pages=100, **options):
-    layout = CacheLayout()
+    layout, executor = CacheLayout(), SimulatedExecutor()
     layout.declare(PagedSpec("rows", PAGE_BYTES, (1,)))
-    cache = CacheManager(layout, num_pages * PAGE_BYTES)
-    return EngineCore(
-        SimpleNamespace(
-            options=EngineOptions(speculation=False, **options), cache=cache, runner=SimulatedRunner()
-        )
+    model = SimpleNamespace(
+        options=EngineOptions(speculation=False, **options),
+        cache=CacheManager(layout, num_pages * PAGE_BYTES, CpuBackend()),
+        provenance=engine.SIMULATED,
+        executors={"main": executor},
     )
+    core = EngineCore(model)
+    executor.scheduler = core.scheduler
+    return core
 
 
 def new_request(tokens, params):
@@ -82,7 +98,7 @@ def add(core, tokens, **params):
 def drain(core):
     while core.has_work:
         core.step()
-    return core.model.runner.steps
+    return core.model.executors["main"].steps
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -103,7 +119,7 @@ def test_random_load_reads_only_its_own_rows_and_leaks_nothing(seed):
     for request in requests:
         lengths = {len(sample.token_ids) for sample in request.output.outputs}
         assert request.future.cancelled() or lengths == {request.params.max_tokens}
-    assert max(map(len, core.model.runner.steps)) <= max_num_seqs
+    assert max(map(len, core.model.executors["main"].steps)) <= max_num_seqs
     assert (core.scheduler.num_cached_tokens > 0) == core.model.options.enable_prefix_caching
     engine.assert_nothing_is_held(core)
 

@@ -61,9 +61,9 @@ def states_by_position(llm):
             core.step()
             for lease in core.scheduler.running.values():
                 states[lease.num_computed] = [
-                    holding.pool.view()[holding.units()].tobytes()
-                    for holding, group in zip(lease.holdings, core.model.cache.layout.groups, strict=True)
-                    if not group.spec.is_paged
+                    holding.pool.memory.units[holding.units()].tobytes()
+                    for track, holding in lease.holdings.items()
+                    if core.model.cache.layout.tracks[track].spec.kind == "recurrent"
                 ]
         return request.output, states
 

@@ -6,8 +6,6 @@ import pytest
 
 from sennit.cli import main
 
-pytest.register_assert_rewrite("tests.jobs.commands")
-
 
 @pytest.fixture
 def sennit(capsys):

@@ -102,7 +102,9 @@ def test_a_bounded_window_keeps_the_steps_full(open_llm):
         begun.append(row)
         return Work([make_request(llm, [row.index], params)], len)
 
-    for num_done, _ in enumerate(run_rows(llm, begin, (Row(index, "") for index in range(80)), window=16)):
+    for num_done, _ in enumerate(
+        run_rows(llm.engine, begin, (Row(index, "") for index in range(80)), window=16)
+    ):
         ahead.append(len(begun) - num_done)
     assert len(ahead) == 80 and max(ahead) == 16
     assert llm.stats().num_steps <= 2 * 80 * 50 / 8

@@ -7,7 +7,9 @@ import numpy as np
 
 from sennit import _native
 from sennit._native import Activation, DType
-from sennit.plan.formats import CARRIERS
+from sennit.backends.cpu import memory
+
+CARRIERS = {DType[dtype.name]: carrier for dtype, carrier in memory.CARRIERS.items()}
 
 # The most that rounding to each type changes a value, relative to it.
 ROUNDING = {DType.float32: 2.0**-24, DType.bfloat16: 2.0**-8, DType.float16: 2.0**-11}

@@ -5,9 +5,9 @@ import pytest
 
 from sennit import _native
 from sennit._native import Activation, DType
-from sennit.plan.formats import CARRIERS
 from tests.kernels.rig import (
     ACTIVATIONS,
+    CARRIERS,
     assert_close,
     assert_rows_are_independent,
     assert_same_bits,

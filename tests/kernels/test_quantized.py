@@ -5,7 +5,7 @@ import pytest
 
 from sennit import _native
 from sennit._native import Activation, DType, Matrix, PageLayout, Plan, ThreadPool
-from sennit.plan.blocks import Blocks
+from sennit.program.formats import Blocks
 from tests.kernels.rig import (
     ACTIVATIONS,
     ROUNDING,

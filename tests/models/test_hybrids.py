@@ -10,10 +10,10 @@ import pytest
 
 from sennit import SamplingParams
 from sennit.checkpoint import BFLOAT16, Config, TensorSource
-from sennit.engine.loader import design
-from sennit.engine.options import EngineOptions
 from sennit.errors import CheckpointError, InvalidArgumentError
 from sennit.info import describe
+from sennit.load.loader import design
+from sennit.options import EngineOptions
 from tests.support.checkpoints import copy_checkpoint, edit_json, edit_weights, random_model, reference, save
 from tests.support.families import FAMILIES
 from tests.support.logprobs import assert_matches_transformers, random_tokens, score

@@ -49,7 +49,7 @@ def test_tied_embeddings_are_held_once_under_either_name(stored_as, open_llm, tm
 def test_an_explicit_head_dim_sizes_the_cache(open_llm, tmp_path):
     model = random_model(hidden_size=64, num_attention_heads=4, head_dim=32)
     assert_matches_transformers(save(model, tmp_path), model)
-    [group] = on_engine(open_llm(tmp_path), lambda core: core.model.cache.layout.groups)
+    [group] = on_engine(open_llm(tmp_path), lambda core: core.model.cache.layout.required_tracks.values())
     assert group.spec.shape[-1] == 32
 
 

@@ -23,7 +23,7 @@ build_package() {
 # The checkpoints that models.py loads. All checks share them until a file that shapes them changes.
 write_references() {
   local ready=$SENNIT_REFERENCES/ready
-  local sources=(tests/native/references.py tests/support src/sennit/{quantize,checkpoint})
+  local sources=(tests/native/references.py tests/support src/sennit/{quantize,checkpoint,load,weights})
   if [[ -e $ready && -z $(find "${sources[@]}" -name '*.py' -newer "$ready") ]]; then return; fi
   rm -rf "$SENNIT_REFERENCES"
   python -m tests.native.references

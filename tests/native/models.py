@@ -5,9 +5,9 @@ import pytest
 
 from sennit import SamplingParams
 from sennit.checkpoint import Checkpoint
-from sennit.engine.loader import load_model
-from sennit.engine.options import EngineOptions
 from sennit.engine.request import make_sampler
+from sennit.load.loader import load_model
+from sennit.options import EngineOptions
 from sennit.quantize import save_quantized
 from sennit.rollout.waves import Waves
 from tests.native.references import CASES, QUANTIZATIONS, TOKENS, folder_of
@@ -55,6 +55,15 @@ def test_the_decode_loop_gives_the_engines_tokens(isa, open_llm):
     checkpoint = Checkpoint.open(LLAMA)
     model = load_model(checkpoint.config, checkpoint.tensors(), EngineOptions(threads=2))
     waves = Waves(model, prompts, params.max_tokens, len(prompts))
-    completions = waves.run(lambda row: make_sampler(params, prompts[row], 0, row, frozenset()))
+    completions = waves.run(
+        lambda row: make_sampler(
+            params,
+            prompts[row],
+            num_prompt_tokens=len(prompts[row]),
+            seed=0,
+            sample_index=row,
+            end_tokens=frozenset(),
+        )
+    )
     expected = [list(output.outputs[0].token_ids) for output in open_llm(LLAMA).generate(prompts, params)]
     assert [completion.token_ids for completion in completions] == expected

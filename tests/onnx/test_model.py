@@ -96,7 +96,10 @@ def test_chat_uses_the_exports_tokenizer_and_search_settings(open_llm):
 )
 def test_the_plan_is_as_fused_as_a_native_one(settings, open_llm):
     ours, native = (open_llm(folder) for folder in (export(*settings), source(settings[0])))
-    labels = [llm._engine.post(lambda core: core.model.runner._labels).result() for llm in (ours, native)]
+    labels = [
+        llm.engine._thread.post(lambda core: core.model.executors["main"]._lowered.labels).result()
+        for llm in (ours, native)
+    ]
     assert sorted(x for x in labels[0] if x != "rotary") == sorted(x for x in labels[1] if x != "rotary")
     assert labels[0].count("rotary") <= labels[1].count("rotary") + 2  # looking up the table, once a step
 

@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM
 from sennit import LLM
 from sennit.checkpoint import Checkpoint
 from sennit.checkpoint.hub import model_files
-from sennit.engine.loader import design
-from sennit.engine.options import EngineOptions
 from sennit.info import describe
+from sennit.load.loader import design
+from sennit.options import EngineOptions
 from sennit.quantize import save, save_quantized
 from tests.checkpoint import test_hub
 from tests.support import checkpoints
@@ -78,7 +78,7 @@ def test_a_quantized_model_is_the_float_model_of_its_rounded_weights(
         assert error < {"int8": 0.01, "int4": 0.12}[quantization], name
 
     floats = open_llm(family)
-    on_engine(floats, lambda core: core.model.weights.load(rounded, core.model.runner.pool))
+    on_engine(floats, lambda core: core.model.weights.load(rounded))
     p, q = score(floats, TOKENS), score(open_llm(tmp_path), TOKENS)
     # Only the activations' rounding is left. The median, since it gives a few tokens other experts.
     assert 0 < np.median((np.exp(p) * (p - q)).sum(axis=1)) < 0.01
@@ -104,7 +104,7 @@ def test_shards_are_bounded_and_floats_stay_as_stored(dtype, open_llm, tmp_path,
 
 
 def test_any_instruction_set_loads_a_folder_without_calibrating(saved, isa, open_llm, monkeypatch):
-    monkeypatch.setattr("sennit.engine.loader.measure_importance", lambda *_: pytest.fail("it calibrated"))
+    monkeypatch.setattr("sennit.load.loader.measure_importance", lambda *_: pytest.fail("it calibrated"))
     logprobs = score(open_llm(saved, quantization="int4"), TOKENS)
     monkeypatch.setenv("SENNIT_ISA", "portable")
     np.testing.assert_allclose(logprobs, score(open_llm(saved), TOKENS), atol=0.1)

@@ -145,8 +145,12 @@ def test_pairs_of_tokens_fit_the_filtered_distribution(rollout):
         ([[1, 2]], [[1, 1, 1]], "prompt_attention_mask has shape [1, 3]"),
         ([1, 2], [1, 1], "prompt_ids has shape [2]"),
         ([[1.0]], [[1]], "prompt_ids holds float32"),
-        ([[1, VOCAB_SIZE]], [[1, 1]], "a token of prompt 0 is 301"),
-        ([[1] * 2040], [[1] * 2040], "2040 tokens and max_new_tokens is 12, but the context is 2048"),
+        ([[1, VOCAB_SIZE]], [[1, 1]], "prompt 0 has token id 301, outside the vocabulary"),
+        (
+            [[1] * 2040],
+            [[1] * 2040],
+            "2040 tokens, which leaves no room for max_new_tokens=12; the context (max_model_len) is 2048",
+        ),
     ],
 )
 def test_a_bad_request_is_named_and_changes_nothing(rollout, ids, mask, cause):

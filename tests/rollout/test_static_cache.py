@@ -28,8 +28,8 @@ def endless(family):
 @pytest.mark.parametrize("family", ["llama", "gemma3", "llama4", "qwen3_5", "kimi_linear", "granite_hybrid"])
 def test_rows_have_the_bits_of_the_paged_engine_whatever_the_memory_held(family, open_llm):
     rollout = open_rollout(endless(family), eos=None, max_num_batched_tokens=21, cache_memory="8MiB")
-    for pool in rollout._model.cache.pools:
-        pool.view().fill(0xFF)  # NaN in every float type
+    for pool in rollout._model.cache.budget.pools:
+        pool.memory.units.fill(0xFF)  # NaN in every float type
     completions = rollout.complete(PROMPTS, SamplingConfig(130, n_samples_per_prompt=2))
     llm = open_llm(family)
     for row, completion in enumerate(completions):
@@ -59,20 +59,21 @@ def test_each_layer_reserves_what_its_spec_asks_for(family, layers):
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 def test_nothing_is_allocated_once_prefill_begins(family, monkeypatch):
     rollout, sizes = open_rollout(reference(family)), []
-    runner, make_batch = rollout._model.runner, _native.Batch
+    executor = rollout._model.executors["main"]
 
-    def begin_prefill():
+    def begin_prefill(step):
         monkeypatch.delattr(Pool, "allocate")
+        del executor.run
         sizes.append(rollout.cache_bytes)
-        return make_batch()
+        return executor.run(step)
 
     class WatchedLoop(_native.DecodeLoop):
         def run(self, plan, pool, _):
-            assert plan is runner.plan
+            assert plan is executor._plan
             sizes.append(rollout.cache_bytes)
             return super().run(plan, pool, 1)
 
-    monkeypatch.setattr(_native, "Batch", begin_prefill)
+    executor.run = begin_prefill
     monkeypatch.setattr(_native, "DecodeLoop", WatchedLoop)
     rollout.complete(PROMPTS, SAMPLED)
     assert sizes == [rollout.stats.reserved_bytes] * 41
@@ -113,7 +114,7 @@ def test_a_row_that_the_budget_cannot_hold_is_refused():
     rollout = open_rollout(reference("mistral"), cache_memory="64KiB", max_num_batched_tokens=8)
     with refused("row 1 needs .* bytes of cache.*raise cache_memory"):
         rollout.complete(PROMPTS[::3], SamplingConfig(90))
-    with refused("the context is .*raise cache_memory"):
+    with refused("the cache budget of 65536 bytes holds .*raise cache_memory"):
         open_rollout(reference(), cache_memory="64KiB").complete(PROMPTS, SAMPLED)
     assert rollout.complete(PROMPTS[:1], SamplingConfig(90))
 
@@ -121,7 +122,8 @@ def test_a_row_that_the_budget_cannot_hold_is_refused():
 def test_released_memory_goes_back_to_the_system_and_comes_again():
     rollout = open_rollout(reference("qwen3_5"), cache_memory="8MiB")
     expected = rollout.complete(PROMPTS, SAMPLED)
-    views = [pool.view() for pool in rollout._model.cache.pools]
+    cache = rollout._model.cache
+    views = [cache.pools[track].memory.units for track in cache.layout.required_tracks]
     assert rollout.cache_bytes and all(view.any() for view in views)
     rollout.release_cache()
     assert not rollout.cache_bytes and not any(view.any() for view in views)  # unmapped pages read as zero

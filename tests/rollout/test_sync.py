@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from sennit import SamplingParams
-from sennit.plan.packer import Packer
 from sennit.rollout import SamplingConfig
+from sennit.weights.packer import Packer
 from tests.support import engine
 from tests.support.checkpoints import random_model, reference
 from tests.support.errors import refused
@@ -29,13 +29,13 @@ def sample(rollout):
 def test_a_sync_gives_the_bits_of_a_fresh_engine_with_the_same_plan(family, options):
     model = copy.deepcopy(reference(family))
     rollout = open_rollout(model, **options)
-    old, plan = sample(rollout), rollout._model.runner.plan
+    old, plan = sample(rollout), rollout._model.executors["main"]
     for parameter in model.parameters():
         parameter.data = parameter.data * 1.1  # in other memory, as DeepSpeed's flat buffers leave it
     assert sample(rollout) == old
     rollout.sync_weights(7)
     assert old != sample(rollout) == sample(open_rollout(model, **options))
-    assert (rollout.step, rollout._model.runner.plan) == (7, plan)
+    assert (rollout.step, rollout._model.executors["main"]) == (7, plan)
 
 
 def test_auto_follows_the_module_and_bfloat16_rounds_at_each_sync():

@@ -51,13 +51,13 @@ ODD_VALUES = [
 
 
 def respond(llm, call):
-    llm._engine.submit(call.requests)
+    llm.engine.submit(call.requests)
     return call.response()
 
 
 def test_odd_values_in_any_field_get_an_answer_or_a_4xx(open_llm, hybrid_folder):
     llm, rng = open_llm(hybrid_folder, max_model_len=24), random.Random(0)
-    api = Api(llm, SETTINGS)
+    api = Api(llm.engine, SETTINGS)
     kinds = [
         (api.completion, CompletionBody, {"prompt": "a"}),
         (api.chat, ChatBody, {"messages": [{"role": "u", "content": ""}]}),
@@ -86,7 +86,7 @@ def test_odd_values_in_any_field_get_an_answer_or_a_4xx(open_llm, hybrid_folder)
 @pytest.mark.parametrize("penalty", [1e-300, 3e38])
 def test_an_extreme_penalty_still_leaves_a_token(llm, penalty):
     body = {"prompt": "abcdefgh", "guided_regex": "abcdefgh", "repetition_penalty": penalty}
-    assert respond(llm, Api(llm, SETTINGS).completion(body))["choices"][0]["text"] == "abcdefgh"
+    assert respond(llm, Api(llm.engine, SETTINGS).completion(body))["choices"][0]["text"] == "abcdefgh"
 
 
 def test_special_tokens_that_mark_calls_reach_the_parser(open_llm, tmp_path):
@@ -97,7 +97,7 @@ def test_special_tokens_that_mark_calls_reach_the_parser(open_llm, tmp_path):
     backend.save(str(folder / "tokenizer.json"))
     edit_json(folder / "tokenizer_config.json", chat_template="{# [TOOL_CALLS] [ARGS] #}" + TEMPLATE)
     llm = open_llm(folder)
-    call = Api(llm, SETTINGS).chat(
+    call = Api(llm.engine, SETTINGS).chat(
         {"messages": HELLO, "tools": [{"function": {"name": "f"}}], "temperature": 0}
     )
     message = respond(llm, call)["choices"][0]["message"]
@@ -111,7 +111,7 @@ def test_the_template_for_tools_decides_the_format_and_must_show_them(open_llm, 
     templates = [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": for_tools}]
     edit_json(folder / "tokenizer_config.json", chat_template=templates)
     llm = open_llm(folder)
-    api = Api(llm, SETTINGS)
+    api = Api(llm.engine, SETTINGS)
     body = {"messages": HELLO, "tools": [{"function": {"name": "f"}}], "tool_choice": "required", "seed": 0}
     reply = respond(llm, api.chat({**body, "parallel_tool_calls": False, "return_token_ids": True}))
     assert bytes(reply["choices"][0]["token_ids"]).startswith(b"[TOOL_CALLS]f[ARGS]")
@@ -126,7 +126,7 @@ def test_a_model_without_a_tokenizer_serves_token_ids_with_its_own_defaults(open
         path.unlink()
     edit_json(folder / "generation_config.json", do_sample=False)
     llm = open_llm(folder)
-    api = Api(llm, SETTINGS)
+    api = Api(llm.engine, SETTINGS)
     first, second = respond(llm, api.completion({"prompt": [1, 2], "echo": True, "logprobs": 0, "n": 2}))[
         "choices"
     ]

@@ -162,7 +162,7 @@ def test_what_cannot_be_enforced_is_refused(model):
 @pytest.mark.slow
 def test_a_trained_model_with_no_format_of_its_own_is_made_to_call(open_llm):
     llm = open_llm(TRAINED_MODEL)
-    tokenizer = llm._intake.tokenizer
+    tokenizer = llm.engine.intake.tokenizer
     reply_format = ReplyFormat.detect(tokenizer.chat_template)
     tools = [tool("get_weather", {"city": {"type": "string"}}, ["city"])]
     grammar = reply_format.grammar(tools, None, False, "", tokenizer)
@@ -180,7 +180,7 @@ def test_a_trained_model_is_made_to_call_in_each_format(open_llm, dialect):
     """Its tokens, unlike the tiny model's, can span a grammar's parts."""
     llm = open_llm(TRAINED_MODEL)
     tools = [tool("get_weather", {"days": {"enum": [1, 2]}, "rain": {"type": "boolean"}}, ["days", "rain"])]
-    grammar = FORMATS[dialect].grammar(tools, None, False, CLOSED_PROMPT, llm._intake.tokenizer)
+    grammar = FORMATS[dialect].grammar(tools, None, False, CLOSED_PROMPT, llm.engine.intake.tokenizer)
     params = SamplingParams(max_tokens=120, temperature=0, structured_outputs=grammar)
     [out] = llm.chat([{"role": "user", "content": "Will it rain?"}], params)
     [(_, arguments)] = parse(FORMATS[dialect].parser(tools, ""), [out.outputs[0].text])[2]

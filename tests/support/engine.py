@@ -3,6 +3,7 @@
 from collections import Counter, deque
 
 from sennit import HiddenStatesParams, SamplingParams
+from sennit.cache.key import Provenance
 from sennit.cache.manager import sequence_bytes
 from sennit.cache.pool import Budget
 from sennit.engine.speculation import MAX_DRAFT_TOKENS
@@ -13,15 +14,22 @@ MAX_PROMPT_TOKENS, MAX_REPLY_TOKENS = 130, 30
 MAX_STEP_TOKENS = 48
 EVERY_DRAFT_LENGTH = set(range(MAX_DRAFT_TOKENS + 1))
 _MAX_STEPS = 20_000
+SIMULATED = Provenance(weights="none", options=(), backend="simulated", build="")
 
 
 def on_engine(llm, script):
     """Run `script(core)` on the engine's thread. The only steps meanwhile are those that it takes."""
-    return llm._engine.post(script).result()
+    return llm.engine._thread.post(script).result()
 
 
 def make_request(llm, tokens, params):
-    return llm._intake.request(llm._intake.prompt(tokens), params)
+    return llm.engine.prepare(llm.engine.intake.prompt(tokens), params)
+
+
+def required_pools(core):
+    """The pools that every sequence uses, which leaves out that of the taps."""
+    cache = core.model.cache
+    return [cache.pools[track] for track in cache.layout.required_tracks]
 
 
 def budget_for(llm, num_tokens):
@@ -133,11 +141,11 @@ class ScriptedDrafts:
         speculator = on_engine(llm, lambda core: core._speculator)
         observe, has_accepted = speculator.observe, set()
 
-        def watch(chunk):
-            self.verified[len(chunk.draft), chunk.num_accepted] += 1
+        def watch(chunk, num_accepted):
+            self.verified[len(chunk.draft), num_accepted] += 1
             self.num_plain_steps += chunk.lease in has_accepted and not chunk.draft
-            (has_accepted.add if chunk.num_accepted else has_accepted.discard)(chunk.lease)
-            observe(chunk)
+            (has_accepted.add if num_accepted else has_accepted.discard)(chunk.lease)
+            observe(chunk, num_accepted)
 
         speculator.observe = watch
         speculator._least_chance = lambda num_rows: 1e-300

@@ -69,5 +69,10 @@ def test_a_lone_surrogate_is_named(folder):
 def test_end_tokens_are_a_union_of_all_files(folder):
     (folder / "config.json").write_text('{"eos_token_id": 5, "text_config": {"eos_token_id": 7}}')
     (folder / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
-    assert end_token_ids(Checkpoint.open(folder), Tokenizer.load(folder)) == {2, 5, 6, 7}
+    assert end_token_ids(Checkpoint.open(folder).end_token_settings(), Tokenizer.load(folder), 8) == {
+        2,
+        5,
+        6,
+        7,
+    }
     assert end_token_ids(Checkpoint.open(folder), None) == {5, 6, 7}

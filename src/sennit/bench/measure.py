@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass, replace
 from statistics import median
 
-from sennit import SamplingParams
 from sennit.bench.workloads import Workload
+from sennit.engine.params import SamplingParams
 from sennit.errors import GenerationError
 from sennit.llm import LLM
 

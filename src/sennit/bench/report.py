@@ -23,7 +23,7 @@ class Result:
     bytes_per_token: float
     flops_per_token: float
     read_bandwidth: float  # bytes a second
-    peak_flops: float | None  # None if quantised: the limit for floats says nothing of integer kernels
+    peak_flops: float | None  # None if quantized: the limit for floats says nothing of integer kernels
     bandwidth_share: float
     compute_share: float | None
     python_share: float | None

@@ -3,25 +3,34 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from sennit._native import PAGE_TOKENS
 from sennit.cache.pool import Pool
+from sennit.program.limits import PAGE_TOKENS
+from sennit.program.step import NO_UNIT, state_table
 
 Allocate = Callable[[Pool], int | None]
-NO_UNIT = -1  # as the native tables spell it
 
 
 class Holding(ABC):
+    """One sequence's units on one track. Each step calls `reserve`, runs, and then calls `advance`.
+
+    It has a reference to every unit in `units()`, and a step writes only those that nobody else has.
+    """
+
     # Rows that stay for good are shared page by page. Any other state resumes only from a snapshot.
     needs_snapshot = False
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.table: list[int] = []  # what the kernels read
+        self.num_sent = 0  # leading entries of the table that the executor already has
         self.copy: tuple[int, int] | None = None  # units to copy, source first, before the next step
 
     @abstractmethod
     def resume(self, position: int, units: list[int]) -> None:
-        """Start at `position` from cached units, which are shared and so never written."""
+        """Start at `position` from cached units, which are shared and so never written.
+
+        They are those of a snapshot, or else one for each page so far.
+        """
 
     @abstractmethod
     def reserve(self, start: int, end: int, horizon: int, allocate: Allocate) -> bool:
@@ -74,6 +83,7 @@ class Pages(Holding):
         return True
 
     def advance(self, position: int) -> None:
+        self.num_sent = len(self.table)
         if self._borrowed is not None:
             self.pool.release(self._borrowed)
             self._borrowed = self.copy = None
@@ -82,6 +92,7 @@ class Pages(Holding):
         return [unit for unit in (*self.table, self._borrowed) if unit is not None and unit != NO_UNIT]
 
     def _drop_before(self, page: int) -> None:
+        """The executor isn't told, since no step reads these entries again."""
         while self._num_dropped < page:
             self.pool.release(self.table[self._num_dropped])
             self.table[self._num_dropped] = NO_UNIT
@@ -89,10 +100,7 @@ class Pages(Holding):
 
 
 class StateSlot(Holding):
-    """A step reads the state from one slot and stores it in others, so neither resuming nor a snapshot copies.
-
-    The table is the slot to start from, then an (offset into the step, slot) pair for each store.
-    """
+    """A step reads the state from one slot and stores it in others, so neither resuming nor a snapshot copies."""
 
     needs_snapshot = True
 
@@ -101,6 +109,8 @@ class StateSlot(Holding):
         self._position = 0
         self._snapshot: int | None = None  # the state, until the first step has run
         self._own: int | None = None
+        self._source = NO_UNIT
+        self._stores: list[tuple[int, int]] = []  # of the reserved step; the last is into the own slot
 
     def resume(self, position: int, units: list[int]) -> None:
         self._position, self._snapshot = position, self.pool.retain(units[0])
@@ -112,14 +122,17 @@ class StateSlot(Holding):
             if self._snapshot is None or self.pool.is_shared(self._snapshot):
                 return False
             self._own, self._snapshot = self._snapshot, None  # evicted from the tree, so it is ours alone
-        self.table = [self._current() if start else NO_UNIT, end - start, self._own]
+        self._source = self._current() if start else NO_UNIT
+        self._stores = [(end - start, self._own)]
+        self.table = state_table(self._source, self._stores)
         return True
 
     def reserve_draft(self, start: int, end: int, allocate: Allocate) -> bool:
         return True  # the step still stores the state that precedes the draft
 
     def acceptance_table(self, num_accepted: int) -> list[int]:
-        return [self.table[-1], num_accepted, self.table[-1]]
+        assert self._own is not None
+        return state_table(self._own, [(num_accepted, self._own)])
 
     def advance(self, position: int) -> None:
         self._position = position
@@ -132,7 +145,8 @@ class StateSlot(Holding):
             return [self.pool.retain(self._current())]
         if (slot := allocate(self.pool)) is None:
             return None
-        self.table[-2:-2] = [position - self._position, slot]
+        self._stores.insert(-1, (position - self._position, slot))
+        self.table = state_table(self._source, self._stores)
         return [slot]
 
     def units(self) -> list[int]:
@@ -172,21 +186,23 @@ class WindowPages(Pages):
 
 
 class TapPages(Pages):
-    """Rows that are stored but never attended to, in pages `first` up to `end`. Once full, a page is the tree's."""
+    """Rows that are stored but never attended to, in the pages asked for. Once full, a page is the tree's."""
 
-    def __init__(self, pool: Pool, first: int, end: int) -> None:
+    def __init__(self, pool: Pool, asked_pages: range) -> None:
         super().__init__(pool)
-        self.table = [NO_UNIT] * first
-        self._num_dropped, self._end = first, end
+        self.table = [NO_UNIT] * asked_pages.start
+        self._asked = asked_pages
+        self._num_dropped = asked_pages.start
 
     def resume(self, position: int, units: list[int]) -> None:
+        units = units[self._asked.start : self._asked.stop]
         self.table += [self.pool.retain(unit) for unit in units]
         if units and position < len(self.table) * PAGE_TOKENS:
             self._borrowed = self.table.pop()
 
     def reserve(self, start: int, end: int, horizon: int, allocate: Allocate) -> bool:
-        return super().reserve(start, end, min(end, self._end * PAGE_TOKENS), allocate)
+        return super().reserve(start, end, min(end, self._asked.stop * PAGE_TOKENS), allocate)
 
     def advance(self, position: int) -> None:
         super().advance(position)
-        self._drop_before(min(position // PAGE_TOKENS, self._end))
+        self._drop_before(min(position // PAGE_TOKENS, self._asked.stop))

@@ -1,40 +1,48 @@
 """Gives sequences their cache: what the prefix tree already has, then new units from the pools."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from sennit._native import PAGE_TOKENS
-from sennit.cache.holdings import Holding, TapPages
+from sennit.cache.holdings import Holding
+from sennit.cache.key import CacheKey
 from sennit.cache.pool import Budget, Pool
 from sennit.cache.specs import CacheLayout
 from sennit.cache.tree import Node, PrefixTree, Snapshot
+from sennit.program.limits import PAGE_TOKENS
+from sennit.program.protocols import Backend, PoolMemory
+from sennit.program.step import NO_UNIT
 
 # Recomputing fewer tokens than this is cheaper than a snapshot, or than waiting for another request.
 MIN_SHARED_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class TapRange:
-    points: frozenset[int]
-    first_page: int
-    end_page: int
+class Asked:
+    """The optional tracks that a sequence stores, and in which of its pages."""
+
+    tracks: tuple[int, ...] = ()
+    pages: range = range(0)
+
+
+_NOTHING = Asked()
 
 
 @dataclass(eq=False, slots=True)
 class Lease:
-    """One sequence's part of the cache."""
+    """One running sequence's part of the cache, from `CacheManager.open` to `close`.
+
+    Between steps, its holdings have the state after exactly `num_computed` tokens, and `node` ends at or
+    before that.
+    """
 
     tokens: list[int]  # the sequence's own list, which grows
-    holdings: list[Holding]  # by track
+    holdings: dict[int, Holding]  # by track
+    asked: Asked
     node: Node  # pinned; the tree knows the tokens up to its end
     num_computed: int = 0
     # Positions where a snapshot would be useful, and whether each is a fork.
     snapshot_points: dict[int, bool] = field(default_factory=dict)
     captures: list[tuple[int, Snapshot]] = field(default_factory=list)  # that the reserved step will fill
-    taps: dict[int, TapPages] = field(default_factory=dict)  # by point
-
-    def all_holdings(self) -> list[Holding]:
-        return [*self.holdings, *self.taps.values()] if self.taps else self.holdings
 
 
 def sequence_bytes(layout: CacheLayout, budget: Budget, num_tokens: int, step_tokens: int) -> int:
@@ -51,16 +59,29 @@ def sufficient_budget(layout: CacheLayout, num_tokens: int, step_tokens: int) ->
 
 
 class CacheManager:
-    def __init__(self, layout: CacheLayout, budget_bytes: int) -> None:
+    """Decides who holds which units. It never touches their contents.
+
+    A live unit is held by leases, by the prefix tree, or by both, and the tree gives way to any lease that
+    needs room. Committed memory never exceeds the budget. A step is `reserve`, maybe `reserve_draft` and
+    `plan_snapshots`, the run, and `commit`; leases open and close only between steps.
+    """
+
+    def __init__(self, layout: CacheLayout, budget_bytes: int, backend: Backend) -> None:
         self.layout = layout
         self.budget = Budget(budget_bytes)
-        self.pools = [Pool(self.budget, group.unit_bytes) for group in layout.groups]
-        self.tap_pool = Pool(self.budget, layout.tap_page_bytes)
-        holdings = self._new_holdings()
-        self._snapshot_tracks = [track for track, holding in enumerate(holdings) if holding.needs_snapshot]
-        self._paged_tracks = [track for track, holding in enumerate(holdings) if not holding.needs_snapshot]
+        self.group_pools = {group: Pool(self.budget, group.unit_bytes, backend) for group in layout.groups}
+        self.pools = [self.group_pools[group] for group in layout.tracks]  # by track
+        self._required_tracks = list(layout.required_tracks)
+        holdings = self._new_holdings(_NOTHING)
+        self._snapshot_tracks = [track for track, holding in holdings.items() if holding.needs_snapshot]
+        self._paged_tracks = [track for track, holding in holdings.items() if not holding.needs_snapshot]
         self._token_bytes = sum(self.pools[track].unit_bytes for track in self._paged_tracks) / PAGE_TOKENS
         self.reset()
+
+    @property
+    def memories(self) -> list[PoolMemory]:
+        """By track, for compiling a program."""
+        return [pool.memory for pool in self.pools]
 
     def reset(self) -> None:
         """Forget everything. Open leases become invalid."""
@@ -69,22 +90,21 @@ class CacheManager:
         self.budget.live_slabs = 0
         # Where resuming takes a snapshot, pages beyond the last one save nothing.
         page_worth = 0.0 if self._snapshot_tracks else 1 / self._token_bytes
-        tap_worth = 1 / (self._token_bytes + self.layout.tap_page_bytes / PAGE_TOKENS)
-        self._tree = PrefixTree(
-            self.pools, page_worth, [self.tap_pool] * self.layout.num_tap_points, tap_worth
-        )
+        optional_worth = {
+            track: 1 / (self._token_bytes + group.unit_bytes / PAGE_TOKENS)
+            for track, group in enumerate(self.layout.tracks)
+            if group.spec.is_optional
+        }
+        self._tree = PrefixTree(self.pools, page_worth, optional_worth)
 
-    def open(self, tokens: list[int], salt: Hashable, limit: int, taps: TapRange | None = None) -> Lease:
+    def open(self, tokens: list[int], key: CacheKey, limit: int, asked: Asked = _NOTHING) -> Lease:
         """A lease that starts after the longest usable cached prefix, of at most `limit` tokens."""
-        root = self._tree.root(salt)
-        lease = Lease(tokens, self._new_holdings(), root)
+        root = self._tree.root(key)
+        lease = Lease(tokens, self._new_holdings(asked), asked, root)
         path, length = self._tree.match(root, tokens, limit)
         matched = length
-        if taps is not None:
-            lease.taps = {
-                point: TapPages(self.tap_pool, taps.first_page, taps.end_page) for point in taps.points
-            }
-            del path[self._count_with_rows(path, taps) :]
+        if asked.tracks:
+            del path[self._count_with_rows(path, asked) :]
             length = min(length, path[-1].end if path else 0)
         if self._snapshot_tracks:
             while path and (path[-1].snapshot is None or path[-1].end > matched):
@@ -94,7 +114,7 @@ class CacheManager:
                 lease.snapshot_points[matched] = True
         if path:
             path[-1] = self._tree.split(path[-1], length)
-            self._resume(lease, path, taps)
+            self._resume(lease, path)
             self._tree.unpin(root)
         return lease
 
@@ -104,21 +124,22 @@ class CacheManager:
         if needed <= self.budget.free_bytes:
             return True
         others = list(others)
-        for track, pool in enumerate(self.pools):
+        for track in self._required_tracks:
             held = {unit for other in others for unit in other.holdings[track].units()}
-            needed += len(held.difference(lease.holdings[track].units())) * pool.unit_bytes
+            needed += len(held.difference(lease.holdings[track].units())) * self.pools[track].unit_bytes
         return needed <= self.budget.limit_bytes
 
     def reserve(self, lease: Lease, end: int, horizon: int) -> bool:
         """Make room to compute up to `end`, evicting if need be. Pages are reserved up to `horizon`."""
-        for holding in lease.all_holdings():
+        for holding in lease.holdings.values():
             if not holding.reserve(lease.num_computed, end, horizon, self._allocate):
                 return False
         return True
 
     def reserve_draft(self, lease: Lease, end: int) -> bool:
         return all(
-            holding.reserve_draft(lease.num_computed, end, self._allocate) for holding in lease.all_holdings()
+            holding.reserve_draft(lease.num_computed, end, self._allocate)
+            for holding in lease.holdings.values()
         )
 
     def plan_snapshots(self, lease: Lease, end: int) -> None:
@@ -126,61 +147,57 @@ class CacheManager:
         for position in sorted(point for point in lease.snapshot_points if point <= end):
             is_fork = lease.snapshot_points.pop(position)
             if position > lease.num_computed:
-                self._capture(lease, position, is_fork)
+                self._capture(lease, position, is_fork=is_fork)
 
     def commit(self, lease: Lease, end: int, *, publish: bool) -> None:
         """The step has run. Full pages and snapshots enter the tree, and with `publish` a partial page."""
         lease.num_computed = end
         if publish or lease.captures or end // PAGE_TOKENS > lease.node.end // PAGE_TOKENS:
             self._publish(lease)
-        for holding in lease.all_holdings():
+        for holding in lease.holdings.values():
             holding.advance(end)
 
     def close(self, lease: Lease, *, keep: bool = True) -> None:
         """End a lease between steps. With `keep`, all that it computed stays in the tree."""
         if keep and lease.num_computed:
-            self._capture(lease, lease.num_computed, False)
+            self._capture(lease, lease.num_computed, is_fork=False)
             self._publish(lease)
-        for holding in lease.all_holdings():
+        for holding in lease.holdings.values():
             holding.release()
         self._tree.unpin(lease.node)
 
-    def drop(self, salt: Hashable) -> None:
-        self._tree.drop(salt)
+    def drop(self, key: CacheKey) -> None:
+        self._tree.drop(key)
 
     def evict_all(self) -> None:
         while self._tree.evict():
             pass
 
-    def _new_holdings(self) -> list[Holding]:
-        return [group.spec.holding(pool) for group, pool in zip(self.layout.groups, self.pools, strict=True)]
+    def _new_holdings(self, asked: Asked) -> dict[int, Holding]:
+        return {
+            track: self.layout.tracks[track].spec.holding(self.pools[track], asked.pages)
+            for track in (*self._required_tracks, *asked.tracks)
+        }
 
     def _allocate(self, pool: Pool) -> int | None:
         while (unit := pool.allocate()) is None and self._tree.evict():
             pass
         return unit
 
-    def _count_with_rows(self, path: list[Node], taps: TapRange) -> int:
+    def _count_with_rows(self, path: list[Node], asked: Asked) -> int:
         """How many of the nodes can be skipped, because they hold the rows that are asked for."""
-        tracks = {len(self.pools) + point for point in taps.points}
         for index, node in enumerate(path):
-            if (
-                taps.first_page <= node.start // PAGE_TOKENS < taps.end_page
-                and not tracks <= node.pages.keys()
-            ):
+            if node.start // PAGE_TOKENS in asked.pages and not node.pages.keys() >= set(asked.tracks):
                 return index
         return len(path)
 
-    def _resume(self, lease: Lease, path: list[Node], taps: TapRange | None) -> None:
+    def _resume(self, lease: Lease, path: list[Node]) -> None:
         last = lease.node = self._tree.pin(path[-1])
         lease.num_computed = last.end
         page_ends = [node for node in path if node.end % PAGE_TOKENS == 0 or node is last]
-        for track in self._paged_tracks:
-            lease.holdings[track].resume(last.end, [node.pages[track] for node in page_ends])
-        if taps is not None:
-            holders = page_ends[taps.first_page : taps.end_page]
-            for point, holding in lease.taps.items():
-                holding.resume(last.end, [node.pages[len(self.pools) + point] for node in holders])
+        for track in (*self._paged_tracks, *lease.asked.tracks):
+            lease.holdings[track].resume(last.end, [node.pages.get(track, NO_UNIT) for node in page_ends])
+        if lease.asked.tracks:
             for node in path:
                 self._tree.touch(node)
         if last.snapshot is not None:
@@ -192,7 +209,7 @@ class CacheManager:
                 if node.snapshot is not None and not node.snapshot.is_fork:
                     self._tree.demote(node)
 
-    def _capture(self, lease: Lease, position: int, is_fork: bool) -> None:
+    def _capture(self, lease: Lease, position: int, *, is_fork: bool) -> None:
         units: dict[int, list[int]] = {}
         for track in self._snapshot_tracks:
             captured = lease.holdings[track].capture(position, self._allocate)
@@ -204,8 +221,7 @@ class CacheManager:
             lease.captures.append((position, Snapshot(units, is_fork)))
 
     def _publish(self, lease: Lease) -> None:
-        tables = {track: lease.holdings[track].table for track in self._paged_tracks}
-        tables.update((len(self.pools) + point, holding.table) for point, holding in lease.taps.items())
+        tables = {track: lease.holdings[track].table for track in (*self._paged_tracks, *lease.asked.tracks)}
         for position, snapshot in lease.captures:
             lease.node = self._tree.extend(lease.node, lease.tokens, position, tables)
             self._file(lease.node, snapshot)

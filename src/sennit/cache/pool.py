@@ -1,13 +1,12 @@
 """Pools of equal units that draw on one budget of committed memory."""
 
 import heapq
+import mmap
 
-import numpy as np
-from numpy.typing import NDArray
-
-from sennit import _native
+from sennit.program.protocols import Backend
 
 _SLABS_PER_BUDGET = 128
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 class Budget:
@@ -16,7 +15,7 @@ class Budget:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         wanted = 1 << max(limit_bytes // _SLABS_PER_BUDGET, 1).bit_length() - 1
-        self.slab_bytes: int = min(max(wanted, _native.system_page_bytes()), _native.HUGE_PAGE_BYTES)
+        self.slab_bytes = min(max(wanted, mmap.PAGESIZE), _HUGE_PAGE_BYTES)
         self.max_slabs = limit_bytes // self.slab_bytes
         self.live_slabs = 0
         self.pools: list[Pool] = []
@@ -46,14 +45,12 @@ class Pool:
     the memory.
     """
 
-    def __init__(self, budget: Budget, unit_bytes: int) -> None:
+    def __init__(self, budget: Budget, unit_bytes: int, backend: Backend) -> None:
         self.budget = budget
         self.unit_bytes = unit_bytes
         self.capacity = max(budget.limit_bytes // unit_bytes, 1)
         self.idle_slabs: set[int] = set()
-        self._memory = _native.Memory(
-            budget.round_up(self.capacity * unit_bytes), budget.slab_bytes == _native.HUGE_PAGE_BYTES
-        )
+        self.memory = backend.pool_memory(self.capacity, unit_bytes, budget.slab_bytes)
         self._references: list[int] = []
         self._free: list[int] = []  # a heap: low units first keeps the live ones in few slabs
         self._slab_users: dict[int, int] = {}
@@ -62,10 +59,6 @@ class Pool:
     @property
     def num_live(self) -> int:
         return len(self._references) - len(self._free)
-
-    def view(self) -> NDArray[np.uint8]:
-        """The pool's memory, with a row per unit."""
-        return self._memory.view()[: self.capacity * self.unit_bytes].reshape(self.capacity, self.unit_bytes)
 
     def allocate(self) -> int | None:
         """A unit with one reference and arbitrary contents, or None if the budget doesn't allow it."""
@@ -105,7 +98,7 @@ class Pool:
                 self.budget.live_slabs -= 1
 
     def decommit(self, slab: int) -> None:
-        self._memory.release(slab * self.budget.slab_bytes, self.budget.slab_bytes)
+        self.memory.release(slab * self.budget.slab_bytes, self.budget.slab_bytes)
 
     def reset(self) -> None:
         """Forget every unit, whatever state the counts are in. The budget's own count is the caller's."""

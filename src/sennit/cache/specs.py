@@ -4,29 +4,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from sennit._native import PAGE_TOKENS
-from sennit.cache.holdings import Holding, Pages, StateSlot, WindowPages
+from sennit.cache.holdings import Holding, Pages, StateSlot, TapPages, WindowPages
 from sennit.cache.pool import Pool
-
-
-def count_pages(num_tokens: int) -> int:
-    return -(-num_tokens // PAGE_TOKENS)
-
-
-@dataclass(frozen=True)
-class Window:
-    """Which earlier keys a query sees: the last `sliding`, or those of its own `chunk`. Zero is no limit."""
-
-    sliding: int = 0
-    chunk: int = 0
-
-    @property
-    def size(self) -> int | None:
-        return min(filter(None, (self.sliding, self.chunk)), default=None)
-
-    def first_key(self, position: int) -> int:
-        earliest = position + 1 - self.sliding if self.sliding else 0
-        return max(earliest, position - position % self.chunk if self.chunk else 0)
+from sennit.cache.reservations import OwnSlot, PageRing, Reservation
+from sennit.program.buffers import CacheSlice
+from sennit.program.formats import Window as Window
+from sennit.program.limits import PAGE_TOKENS, count_pages
 
 
 @dataclass(frozen=True)
@@ -36,15 +19,19 @@ class CacheSpec(ABC):
     kind: str
     layer_bytes: int
     shape: tuple[int, ...]  # of one token's keys or of the state
-    is_paged: ClassVar[bool] = True
+    # No op reads it back. A sequence holds it only for the layers that it asks for, so each has a track.
+    is_optional: ClassVar[bool] = False
 
     @abstractmethod
     def units_for(self, num_tokens: int, step_tokens: int) -> int:
-        """The most units that a sequence holds while it grows to `num_tokens`, `step_tokens` at a time."""
+        """The most units that any sequence needs while it grows to `num_tokens`, `step_tokens` at a time."""
 
     @abstractmethod
-    def holding(self, pool: Pool) -> Holding:
-        """An empty holding for a new sequence."""
+    def holding(self, pool: Pool, asked_pages: range) -> Holding:
+        """An empty holding for a new sequence. Only an optional spec limits itself to `asked_pages`."""
+
+    def reservation(self) -> Reservation:
+        return PageRing(self.units_for, self.shape)
 
     def unit_bytes(self, num_layers: int) -> int:
         size = self.layer_bytes * num_layers
@@ -59,7 +46,7 @@ class PagedSpec(CacheSpec):
     def units_for(self, num_tokens: int, step_tokens: int) -> int:
         return count_pages(num_tokens)
 
-    def holding(self, pool: Pool) -> Holding:
+    def holding(self, pool: Pool, asked_pages: range) -> Holding:
         return Pages(pool)
 
 
@@ -73,7 +60,7 @@ class WindowSpec(CacheSpec):
         span = (self.window.size or num_tokens) + step_tokens - 1
         return min(count_pages(num_tokens), count_pages(span - 1) + 1)
 
-    def holding(self, pool: Pool) -> Holding:
+    def holding(self, pool: Pool, asked_pages: range) -> Holding:
         return WindowPages(pool, self.window.first_key)
 
 
@@ -81,21 +68,42 @@ class WindowSpec(CacheSpec):
 class StateSpec(CacheSpec):
     """One recurrent state, however long the sequence."""
 
-    is_paged: ClassVar[bool] = False
-
     def units_for(self, num_tokens: int, step_tokens: int) -> int:
         return 1
 
-    def holding(self, pool: Pool) -> Holding:
+    def holding(self, pool: Pool, asked_pages: range) -> Holding:
         return StateSlot(pool)
+
+    def reservation(self) -> Reservation:
+        return OwnSlot(self.shape)
 
     def unit_bytes(self, num_layers: int) -> int:
         return self.layer_bytes * num_layers
 
 
-@dataclass
+@dataclass(frozen=True)
+class TapSpec(CacheSpec):
+    """Hidden states: a row of float32 for each token that a request asks for."""
+
+    is_optional: ClassVar[bool] = True
+
+    @classmethod
+    def of_width(cls, hidden_size: int) -> "TapSpec":
+        return cls("hidden", PAGE_TOKENS * 4 * hidden_size, (hidden_size,))
+
+    def units_for(self, num_tokens: int, step_tokens: int) -> int:
+        return 0
+
+    def holding(self, pool: Pool, asked_pages: range) -> Holding:
+        return TapPages(pool, asked_pages)
+
+    def unit_bytes(self, num_layers: int) -> int:
+        return self.layer_bytes
+
+
+@dataclass(eq=False)
 class CacheGroup:
-    """Layers with equal specs, which share a pool. Each unit holds all of them, one after another."""
+    """Layers with equal specs, which share a pool."""
 
     spec: CacheSpec
     num_layers: int = 0
@@ -108,33 +116,34 @@ class CacheGroup:
         return self.spec.units_for(num_tokens, step_tokens) * self.unit_bytes
 
 
-@dataclass(frozen=True)
-class CacheLayer:
-    """Where one layer's state lies: which of a sequence's tables names its units, and where in a unit."""
-
-    spec: CacheSpec
-    track: int
-    offset: int
-
-
 @dataclass
 class CacheLayout:
+    """Every layer's state. A group's layers lie one after another in each unit, and so share one track.
+
+    The layers of an optional group instead have a track each, and a unit holds one of them.
+    """
+
     groups: list[CacheGroup] = field(default_factory=list)
-    layers: list[CacheLayer] = field(default_factory=list)
-    # Taps are a store-only group apart from these. Requests choose their layers, so its unit is one layer's page.
-    num_tap_points: int = 0
-    tap_page_bytes: int = PAGE_TOKENS
+    tracks: list[CacheGroup] = field(default_factory=list)
+    layers: list[CacheSlice] = field(default_factory=list)  # in the order of declaring
 
-    def declare_taps(self, num_points: int, row_bytes: int) -> None:
-        self.num_tap_points, self.tap_page_bytes = num_points, PAGE_TOKENS * row_bytes
+    @property
+    def required_tracks(self) -> dict[int, CacheGroup]:
+        """Those that every sequence holds."""
+        return {track: group for track, group in enumerate(self.tracks) if not group.spec.is_optional}
 
-    def declare(self, spec: CacheSpec) -> CacheLayer:
-        specs = [group.spec for group in self.groups]
-        if spec not in specs:
-            specs.append(spec)
-            self.groups.append(CacheGroup(spec))
-        track = specs.index(spec)
-        group = self.groups[track]
+    def declare(self, spec: CacheSpec) -> CacheSlice:
+        group = next((group for group in self.groups if group.spec == spec), None)
+        if group is None:
+            group = CacheGroup(spec)
+            self.groups.append(group)
+        if spec.is_optional or not group.num_layers:
+            layer = CacheSlice(len(self.tracks), 0, spec.layer_bytes)
+            self.tracks.append(group)
+        else:
+            layer = CacheSlice(
+                self.tracks.index(group), group.num_layers * spec.layer_bytes, spec.layer_bytes
+            )
         group.num_layers += 1
-        self.layers.append(CacheLayer(spec, track, (group.num_layers - 1) * spec.layer_bytes))
-        return self.layers[-1]
+        self.layers.append(layer)
+        return layer

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from sennit._native import PAGE_TOKENS
-from sennit.cache.holdings import NO_UNIT
+from sennit.cache.key import CacheKey
 from sennit.cache.pool import Pool
+from sennit.program.limits import PAGE_TOKENS
+from sennit.program.step import NO_UNIT
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -31,11 +32,11 @@ class Node:
     """A run of tokens within one page. Each of its pages is filled at least up to `end`."""
 
     parent: Node | None
-    key: Hashable  # in the parent's children: the first token, or the salt of a root
+    key: int | CacheKey | None  # in the parent's children: the first token, or a root's cache key
     tokens: list[int]
     end: int
     pages: dict[int, int] = field(default_factory=dict)  # by track
-    children: dict[Hashable, Node] = field(default_factory=dict)
+    children: dict[int | CacheKey | None, Node] = field(default_factory=dict)
     snapshot: Snapshot | None = None
     pins: int = 0
     last_use: tuple[float, int] = (0.0, 0)  # the tree's floor at the time, and a serial number
@@ -58,24 +59,22 @@ class PrefixTree:
     rises to each evicted entry's rank. So recent entries stay, and valuable ones stay longer.
     """
 
-    def __init__(
-        self, pools: Sequence[Pool], page_worth: float, tap_pools: Sequence[Pool], tap_worth: float
-    ) -> None:
-        """Taps' tracks follow the others. A node may lack their pages, and can lose them while it stays."""
-        self._pools = [*pools, *tap_pools]  # by track
-        self._first_tap = len(pools)
-        self._page_worth, self._tap_worth = page_worth, tap_worth
+    def __init__(self, pools: Sequence[Pool], page_worth: float, optional_worth: Mapping[int, float]) -> None:
+        """`pools` are by track. A node may lack the pages of an optional track, or lose them while it stays."""
+        self._pools = pools
+        self._page_worth = page_worth
+        self._optional_worth = optional_worth  # by optional track
         self._top = Node(None, None, [], 0, pins=1)
         self._floor = 0.0
         self._serial = itertools.count(1)
         self._queue: list[tuple[float, int, int, Node]] = []
         self._compact_at = 1024
 
-    def root(self, salt: Hashable) -> Node:
-        """The empty prefix of one tenant, pinned."""
-        if salt not in self._top.children:
-            self._top.children[salt] = Node(self._top, salt, [], 0)
-        return self.pin(self._top.children[salt])
+    def root(self, key: CacheKey) -> Node:
+        """The empty prefix under a key, pinned."""
+        if key not in self._top.children:
+            self._top.children[key] = Node(self._top, key, [], 0)
+        return self.pin(self._top.children[key])
 
     def match(self, root: Node, tokens: list[int], limit: int) -> tuple[list[Node], int]:
         """The nodes that the first `limit` tokens pass through, the last maybe in part, and how far."""
@@ -140,13 +139,13 @@ class PrefixTree:
         self._enqueue(node)
 
     def evict(self) -> bool:
-        """Drop the lowest-ranked tap pages, snapshot or leaf. False if there is none."""
+        """Drop the lowest-ranked optional pages, snapshot or leaf. False if there is none."""
         while self._queue:
             rank, _, ticket, node = heapq.heappop(self._queue)
             if ticket != node.ticket or not self._is_evictable(node):
                 continue
             self._floor = max(self._floor, rank)
-            if tracks := self._tap_tracks(node):
+            if tracks := self._optional_tracks(node):
                 self.release({track: [node.pages.pop(track)] for track in tracks})
                 self._enqueue(node)
             elif node.snapshot is None:
@@ -157,9 +156,9 @@ class PrefixTree:
             return True
         return False
 
-    def drop(self, salt: Hashable) -> None:
-        """Remove all that one tenant has cached, apart from what is pinned."""
-        nodes = [self._top.children[salt]] if salt in self._top.children else []
+    def drop(self, key: CacheKey) -> None:
+        """Remove all that is cached under a key, apart from what is pinned."""
+        nodes = [self._top.children[key]] if key in self._top.children else []
         for node in nodes:
             nodes.extend(node.children.values())
         for node in reversed(nodes):
@@ -180,14 +179,16 @@ class PrefixTree:
             holder.pages[track] = pool.retain(page)
             if previous is not None:
                 pool.release(previous)
-            elif track >= self._first_tap:
+            elif track in self._optional_worth:
                 self.touch(holder)
 
-    def _tap_tracks(self, node: Node) -> list[int]:
-        return [track for track in node.pages if track >= self._first_tap]
+    def _optional_tracks(self, node: Node) -> list[int]:
+        return [track for track in node.pages if track in self._optional_worth]
 
     def _is_evictable(self, node: Node) -> bool:
-        return node.snapshot is not None or not (node.children or node.pins) or bool(self._tap_tracks(node))
+        return (
+            node.snapshot is not None or not (node.children or node.pins) or bool(self._optional_tracks(node))
+        )
 
     def _enqueue(self, node: Node) -> None:
         if not self._is_evictable(node):
@@ -198,7 +199,8 @@ class PrefixTree:
         floor, serial = node.last_use
         node.ticket = next(self._serial)
         worth = self._page_worth if node.snapshot is None else node.snapshot.worth
-        worth = self._tap_worth if self._tap_tracks(node) else worth
+        if tracks := self._optional_tracks(node):
+            worth = self._optional_worth[tracks[0]]
         heapq.heappush(self._queue, (floor + worth, serial, node.ticket, node))
         if len(self._queue) > self._compact_at:
             self._queue = sorted(entry for entry in self._queue if entry[2] == entry[3].ticket)

@@ -1,5 +1,6 @@
 """A model's files, from a folder or the hub."""
 
+import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,6 +47,25 @@ class Checkpoint:
             return cls(name, folder.absolute(), export, export.search)
         generation_config = read_json(folder / "generation_config.json", optional=True)
         return cls(name, folder.absolute(), _read_config(name, folder), generation_config)
+
+    def identity(self) -> str:
+        """Names the files as they are now, without reading them. A copy has another name, and so has an edit."""
+        digest = hashlib.sha256()
+        for path in sorted(self.folder.iterdir()):
+            if any(part in path.name for part in (".safetensors", ".onnx", "config.json")) and path.is_file():
+                status = path.stat()
+                digest.update(
+                    f"{path.name!a} {status.st_ino} {status.st_size} {status.st_ctime_ns}\n".encode()
+                )
+        return digest.hexdigest()
+
+    def end_token_settings(self) -> dict[str, Any]:
+        """Each `eos_token_id`, by the place that it stands in."""
+        return {
+            "config.json": self.config.raw.get("eos_token_id"),
+            "config.json's text_config": self.config.text_config().raw.get("eos_token_id"),
+            "generation_config.json": self.generation_config.get("eos_token_id"),
+        }
 
     def tensors(self) -> dict[str, TensorSource]:
         """Every stored tensor by name, not yet in memory. An ONNX graph names its own."""

@@ -2,20 +2,20 @@
 
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sennit import system
 from sennit.checkpoint.config import Config
 from sennit.checkpoint.files import is_inside, read_json
-from sennit.checkpoint.tensor import TensorSource
+from sennit.checkpoint.tensor import QuantizedSource, TensorSource
 from sennit.checkpoint.weights import list_file
 from sennit.errors import CheckpointError
+from sennit.program.formats import Blocks, DType, Encoding
 
 METHOD = "sennit"
 FORMAT_VERSION = 1
@@ -60,37 +60,13 @@ class SavedQuantization:
         return {"quant_method": METHOD, "format_version": FORMAT_VERSION, **vars(self)}
 
 
-@dataclass(frozen=True)
-class _Parts:
-    inputs: int
-    codes: TensorSource
-    scales: TensorSource
-    zeros: TensorSource | None  # int4 only
-
-    def read(self, start: int, stop: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-        scales = self.scales.read(start, stop).astype(np.float32)
-        zeros = self.zeros.read(start, stop) if self.zeros else np.full(scales.shape, _INT8_ZERO, np.uint8)
-        return self.codes.read(start, stop), scales, zeros
-
-    def expand(self, first: int, count: int) -> NDArray[Any]:
-        codes, scales, zeros = self.read(first // self.inputs, -(-(first + count) // self.inputs))
-        if self.zeros:
-            codes, zeros = np.stack([codes & 15, codes >> 4], axis=-1), zeros / np.float32(8)
-        levels = codes.reshape(*scales.shape, _BLOCK_INPUTS).astype(np.float32) - zeros[..., None]
-        rows: NDArray[Any] = (levels * scales[..., None]).reshape(len(scales), -1)[:, : self.inputs]
-        return rows.reshape(-1)[first % self.inputs :][:count]
-
-
-@dataclass(frozen=True, eq=False)
-class QuantizedSource(TensorSource):
-    """A matrix in blocks. `read` expands it to floats."""
-
-    _parts: _Parts = field(kw_only=True, repr=False)
-
-    def read_blocks(self, start: int, stop: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-        """The codes, float32 scales and zeros of these rows."""
-        first = self._offset // self._parts.inputs
-        return self._parts.read(first + start, first + min(stop, self.shape[0]))
+def _read_blocks(
+    codes: TensorSource, scales: TensorSource, zeros: TensorSource | None, start: int, stop: int
+) -> Blocks:
+    """Only int4 stores its zeros."""
+    wide_scales = scales.read(start, stop).astype(np.float32)
+    zero_rows = zeros.read(start, stop) if zeros else np.full(wide_scales.shape, _INT8_ZERO, np.uint8)
+    return Blocks(codes.read(start, stop), wide_scales, zero_rows)
 
 
 def checksum(path: Path) -> int:
@@ -124,13 +100,13 @@ def list_quantized(folder: Path, quantization: str) -> dict[str, TensorSource]:
     is_int4 = quantization == "int4"
     for name, (rows, inputs) in matrices.items():
         blocks = -(-inputs // _BLOCK_INPUTS)
-        parts = _Parts(
-            inputs,
+        read_blocks = partial(
+            _read_blocks,
             take(f"{name}.codes", np.uint8, rows, blocks * _BLOCK_INPUTS // (2 if is_int4 else 1)),
             take(f"{name}.scales", np.float16, rows, blocks),
             take(f"{name}.zeros", np.uint8, rows, blocks) if is_int4 else None,
         )
-        tensors[name] = QuantizedSource((rows, inputs), np.dtype(np.float32), parts.expand, _parts=parts)
+        tensors[name] = QuantizedSource.of_blocks((rows, inputs), Encoding(DType[quantization]), read_blocks)
     return tensors
 
 

@@ -11,9 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sennit.errors import CheckpointError, InvalidArgumentError
-
-# The bits alone. Importing ml_dtypes takes longer than loading a small model, so loading does without it.
-BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+from sennit.program.formats import BFLOAT16, Blocks, Encoding
 
 
 def to_float32(array: NDArray[Any]) -> NDArray[np.float32]:
@@ -108,6 +106,33 @@ class TensorSource:
         if math.prod(sizes) != count or any(size < 0 for size in sizes):
             raise CheckpointError(f"A tensor of shape {self.shape} can't be read as {tuple(shape)}.")
         return replace(self, shape=tuple(sizes))
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedSource(TensorSource):
+    """A matrix that is stored in blocks, whatever its file. `read` expands it to float32."""
+
+    encoding: Encoding = field(kw_only=True)
+    _fetch_blocks: Callable[[int, int], Blocks] = field(kw_only=True, repr=False)  # (first row, end row)
+
+    @classmethod
+    def of_blocks(
+        cls, shape: tuple[int, int], encoding: Encoding, fetch_blocks: Callable[[int, int], Blocks]
+    ) -> "QuantizedSource":
+        inputs = shape[1]
+
+        def fetch(first: int, count: int) -> NDArray[Any]:
+            blocks = fetch_blocks(first // inputs, -(-(first + count) // inputs))
+            rows = blocks.expand(encoding.dtype)[:, :inputs]
+            return rows.reshape(-1)[first % inputs :][:count]
+
+        return cls(shape, np.dtype(np.float32), fetch, encoding=encoding, _fetch_blocks=fetch_blocks)
+
+    def read_blocks(self) -> Blocks:
+        """All of its rows, as they are stored. Use `narrow` for fewer."""
+        num_rows, inputs = self.shape
+        first = self._offset // inputs
+        return self._fetch_blocks(first, first + num_rows)
 
 
 def as_numpy(value: Any, name: str = "the tensor") -> NDArray[Any]:

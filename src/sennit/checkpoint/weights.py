@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from sennit.checkpoint.files import is_inside, one_line, read_json
-from sennit.checkpoint.tensor import BFLOAT16, TensorSource
+from sennit.checkpoint.tensor import TensorSource
 from sennit.errors import CheckpointError
+from sennit.program.formats import BFLOAT16
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from sennit import __version__
 from sennit.cli import batch, bench, chat, extract, generate, info, quantize, serve
 from sennit.cli.options import expand_flag_groups
 from sennit.cli.streams import print_error
 from sennit.errors import SennitError
+from sennit.version import __version__
 
 # Plain help, because the Rich form cuts long flag names short at 80 columns.
 app = typer.Typer(

@@ -12,7 +12,8 @@ from sennit.cli.streams import print_error, stdin_lines
 from sennit.errors import SennitError
 
 if TYPE_CHECKING:
-    from sennit import LLM, SamplingParams
+    from sennit.engine.params import SamplingParams
+    from sennit.llm import LLM
 
 
 def chat(

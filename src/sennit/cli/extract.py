@@ -27,6 +27,6 @@ def extract(
 
     task = ExtractTask(parse_layers("--layers", layers), out.absolute())
     source, options = Input(input_path, task.keys, job.input_format), engine.options()
-    if engine.cache_memory is None:
+    if "cache_memory" not in options:
         options["cache_memory"] = small_budget(model, source.survey.max_row_tokens, options)
     job.run(Job(model, options, task), source, StatesFolder(out))

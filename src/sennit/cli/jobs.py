@@ -48,6 +48,13 @@ class JobFlags:
 
         def report(tally: "Tally", outcome: "Outcome | None") -> None:
             if outcome is None:
+                if tally.first_new_row is not None:
+                    print(
+                        f"warning: another build of Sennit wrote the {tally.num_kept:,} rows that are kept, so the "
+                        f"new rows, from row {tally.first_new_row} on, may differ in their last bits from what it "
+                        f"would give; {output.manifest_path} lists them",
+                        file=sys.stderr,
+                    )
                 progress.add_task("Rows", total=tally.num_rows, completed=tally.num_kept)
                 progress.start()
                 return

@@ -3,16 +3,18 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from sennit import validation as check
 from sennit.errors import InvalidArgumentError
+from sennit.options import About, EngineOptions
 
 if TYPE_CHECKING:
-    from sennit import LLM, SamplingParams
+    from sennit.engine.params import SamplingParams
+    from sennit.llm import LLM
 
 
 def _flag(text: str, *names: str) -> Any:
@@ -23,40 +25,39 @@ Model = Annotated[str, typer.Argument(help="A Hugging Face hub id or a folder.")
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-@dataclass(frozen=True)
+def _engine_flags(wanted: Callable[[About], bool]) -> inspect.Signature:
+    parameters = []
+    for name, about in EngineOptions.about().items():
+        if wanted(about):
+            kebab = name.replace("_", "-")
+            spellings = [f"--{kebab}/--no-{kebab}"] if about.flag_type is bool else []
+            annotation = Annotated[about.flag_type | None, _flag(about.help, *spellings)]  # type: ignore[name-defined]
+            kind = inspect.Parameter.KEYWORD_ONLY
+            parameters.append(inspect.Parameter(name, kind, default=None, annotation=annotation))
+    return inspect.Signature(parameters)
+
+
 class MemoryFlags:
     """The options of `LLM` that decide what fits in memory."""
 
-    dtype: Annotated[str | None, _flag("auto (as stored), bfloat16, float16 or float32.")] = None
-    quantization: Annotated[str | None, _flag("int8 or int4: quantize the weights at load.")] = None
-    kv_cache_dtype: Annotated[str | None, _flag("auto, or int8 for a smaller cache.")] = None
-    cache_memory: Annotated[str | None, _flag("The cache budget: bytes, or a size such as 2GiB.")] = None
-    max_model_len: Annotated[int | None, _flag("The longest sequence, prompt included.")] = None
+    __signature__ = _engine_flags(lambda about: about.decides_memory)
+
+    def __init__(self, **values: Any) -> None:
+        self._values = _given(values)
 
     def options(self) -> dict[str, Any]:
-        return _given(self)
+        return dict(self._values)
 
 
-@dataclass(frozen=True)
 class EngineFlags(MemoryFlags):
     """The options of `LLM`."""
 
-    threads: Annotated[int | None, _flag("By default, one per usable physical core.")] = None
-    max_num_seqs: Annotated[int | None, _flag("The most sequences in one step.")] = None
-    max_num_batched_tokens: Annotated[int | None, _flag("The most tokens in one step.")] = None
-    max_step_seconds: Annotated[float | None, _flag("Bounds a prefill step while others decode.")] = None
-    enable_prefix_caching: Annotated[
-        bool | None, _flag("Reuse computed prefixes.", "--enable-prefix-caching/--no-enable-prefix-caching")
-    ] = None
-    speculation: Annotated[
-        bool | None, _flag("Verify guessed tokens in each step.", "--speculation/--no-speculation")
-    ] = None
-    load_format: Annotated[str | None, _flag("auto, or dummy for random weights.")] = None
+    __signature__ = _engine_flags(lambda _: True)
 
-    def load(self, model: str) -> "LLM":
-        from sennit import LLM
+    def load(self, model: str, **defaults: Any) -> "LLM":
+        from sennit.llm import LLM
 
-        return LLM(model, **self.options())
+        return LLM(model, **defaults | self.options())
 
 
 @dataclass(frozen=True)
@@ -82,14 +83,14 @@ class SamplingFlags:
         return llm.default_sampling_params(**self.overrides())
 
     def overrides(self) -> dict[str, Any]:
-        overrides = _given(self)
+        overrides = _given(asdict(self))
         if self.logit_bias:
             overrides["logit_bias"] = dict(map(_parse_logit_bias, self.logit_bias))
         return overrides
 
 
-def _given(flags: MemoryFlags | SamplingFlags) -> dict[str, Any]:
-    return {name: value for name, value in asdict(flags).items() if value is not None}
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _parse_logit_bias(text: str) -> tuple[int, float]:
@@ -112,20 +113,21 @@ def parse_layers(flag: str, text: str) -> tuple[int | str, ...]:
 
 
 def expand_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows Typer each dataclass parameter as one flag per field, and gives the command the dataclass."""
+    """Shows Typer each group of flags as one flag per field, and gives the command the group."""
     groups: dict[str, Any] = {}
     parameters: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
-        if isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            parameters += inspect.signature(parameter.annotation).parameters.values()
+        kind = parameter.annotation
+        if isinstance(kind, type) and (is_dataclass(kind) or issubclass(kind, MemoryFlags)):
+            groups[name] = kind
+            parameters += inspect.signature(kind).parameters.values()
         else:
             parameters.append(parameter)
 
     @functools.wraps(command)
     def expanded(**values: Any) -> None:
         for name, group in groups.items():
-            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+            values[name] = group(**{flag: values.pop(flag) for flag in inspect.signature(group).parameters})
         command(**values)
 
     keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]

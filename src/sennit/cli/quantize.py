@@ -66,7 +66,8 @@ def _read_prompts(model: str, text: str | None, context: int) -> list[list[int]]
 def _compare(
     model: str, out: str, prompts: list[list[int]], original_bytes: int, threads: int | None
 ) -> dict[str, Any]:
-    from sennit import LLM, system
+    from sennit import system
+    from sennit.llm import LLM
     from sennit.quantize import measure_agreement
 
     if not prompts:

@@ -1,7 +1,6 @@
 """`sennit serve`"""
 
 import sys
-from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -53,13 +52,11 @@ def serve(
 
     --max-step-seconds defaults to 0.1 here.
     """
-    from sennit.engine.options import parse_size
+    from sennit.options import parse_size
     from sennit.server import process
     from sennit.server.app import create_app
 
     check.number("drain_seconds", drain_seconds, 0, 86400)
-    if engine.max_step_seconds is None:
-        engine = replace(engine, max_step_seconds=STEP_SECONDS)
     layers = None
     if hidden_states_layers is not None:
         layers = parse_layers("--hidden-states-layers", hidden_states_layers)
@@ -82,7 +79,7 @@ def serve(
         )
         if not is_local and api_key is None:
             print(f"warning: anyone who reaches {host} can use the model; set --api-key", file=sys.stderr)
-        with engine.load(model) as llm:
+        with engine.load(model, max_step_seconds=STEP_SECONDS) as llm:
             process.run(create_app(llm, settings), listener, drain_seconds)
 
 

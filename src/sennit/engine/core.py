@@ -4,15 +4,17 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from sennit.engine.loader import LoadedModel
+from sennit.engine.outputs import LogprobRow
 from sennit.engine.pacer import Pacer
-from sennit.engine.proposers import PromptLookup
 from sennit.engine.request import Request, Sequence
-from sennit.engine.runner import Result
 from sennit.engine.scheduler import Chunk, Scheduler
 from sennit.engine.speculation import Speculator
+from sennit.engine.steps import Outcome, build_acceptance, build_step, read_result
 from sennit.engine.taps import Courier
 from sennit.errors import DeadEndError, GenerationError
+from sennit.load.loader import LoadedModel
+from sennit.program.step import Status, StepResult
+from sennit.proposers import PromptLookup
 
 # With only connectors to wait for, new commands are still seen this often.
 _BACKLOG_WAIT_SECONDS = 0.01
@@ -34,22 +36,44 @@ class Stats:
     num_preemptions: int
     num_chunk_tables: int  # one a step for a model with recurrent layers, and none for others
     step_seconds: float
-    native_seconds: float  # the part of step_seconds inside the plan's replay
+    native_seconds: float  # the part of step_seconds inside the executors
     weight_bytes: int
     cache_bytes: int  # committed
     cache_budget_bytes: int
     cache_group_bytes: dict[str, int]  # in use by sequences or by the prefix tree
 
 
+def _constrained(chunk: Chunk) -> Chunk:
+    """The chunk with its grammar's masks, and with only as much of its draft as the grammar allows."""
+    if chunk.sequence.constraint is None or not chunk.samples:
+        return chunk
+    allowed = chunk.sequence.constraint.allowed(chunk.draft)
+    return chunk._replace(allowed=allowed, draft=chunk.draft[: len(allowed) - 1])
+
+
+def _failure(status: Status, num_tokens: int) -> GenerationError:
+    failed = f"the request failed by token {num_tokens}"
+    if status is Status.NOTHING_ALLOWED:
+        return DeadEndError(f"{failed}: no token is allowed; loosen its grammar, min_tokens or logit_bias")
+    return GenerationError(f"{failed}: its logits are NaN or infinite; check the weights")
+
+
 class EngineCore:
+    """Owns a loaded model, its scheduler and every unfinished request.
+
+    Only the commit of a step writes to outputs. Between steps nothing is half done, so any other method may
+    be called then. A request's own fault fails that request, and whatever `step` raises is a fault of Sennit's.
+    """
+
     def __init__(self, model: LoadedModel) -> None:
         options = model.options
         self.model = model
         self.scheduler = Scheduler(
-            model.cache, options.max_num_seqs, prefix_caching=options.enable_prefix_caching
+            model.cache, model.provenance, options.max_num_seqs, prefix_caching=options.enable_prefix_caching
         )
+        self._executor, self._acceptance = model.executors["main"], model.executors.get("acceptance")
         self._num_steps = self._num_prompt_tokens = self._num_computed_tokens = self._num_generated_tokens = 0
-        self._step_seconds = 0.0
+        self._step_seconds = self._native_seconds = 0.0
         self._courier, self._array_courier = Courier(), Courier()  # arrays never wait for a slow connector
         self._pacer = Pacer(model.work, options.max_step_seconds) if options.max_step_seconds else None
         self._speculator = None
@@ -67,7 +91,7 @@ class EngineCore:
         self._num_prompt_tokens += request.num_prompt_tokens
         if request.taps is not None:
             courier = self._array_courier if request.taps.returns_arrays else self._courier
-            request.open_streams(request.taps, courier, self.model.decoder.num_layers)
+            request.open_streams(request.taps, courier)
         self.scheduler.add(request)
 
     def abort(self, request: Request, error: BaseException | None = None) -> None:
@@ -82,51 +106,32 @@ class EngineCore:
 
     def step(self, max_tokens: int | None = None) -> None:
         started = time.perf_counter()
-        scheduler, runner = self.scheduler, self.model.runner
-        max_tokens = max_tokens or self.model.options.max_num_batched_tokens
-        if self._pacer is not None:
-            max_tokens = self._pacer.limit(scheduler, max_tokens)
-        chunks = scheduler.schedule(max_tokens)
+        chunks = self._schedule(max_tokens or self.model.options.max_num_batched_tokens)
         if not chunks:
             courier = self._courier if self._courier.is_behind else self._array_courier
             return courier.wait(_BACKLOG_WAIT_SECONDS)
-        if self._speculator is not None:
-            self._speculator.draft(chunks, max_tokens)
-        results = runner.run(chunks)
+        step = build_step(chunks)
+        result = self._executor.run(step)
         if self._pacer is not None:
-            self._pacer.observe(chunks, runner.num_outputs, time.perf_counter() - started)
-        errors = [self._append(chunk, result) for chunk, result in zip(chunks, results, strict=True)]
-        runner.apply_accepted(chunks)
-        for chunk in chunks:
-            if chunk.sequence.stream is not None:
-                chunk.sequence.stream.send_rows(chunk.lease, chunk.end)
-            scheduler.commit(chunk)
-            self._num_computed_tokens += chunk.end - chunk.start
-        for chunk, error in zip(chunks, errors, strict=True):
-            sequence = chunk.sequence
-            if sequence.lease is None:  # another sample of its request has just failed
-                continue
-            if error is not None:
-                self.abort(sequence.request, error)
-            elif sequence.output.finish_reason is not None:
-                self._finish(sequence)
+            self._pacer.observe(chunks, len(step.output_rows), time.perf_counter() - started)
+        self._commit(chunks, result)
         self._num_steps += 1
         self._step_seconds += time.perf_counter() - started
 
     def load_weights(self, weights: Any) -> None:
         """Running requests go on from their tokens so far, as if on a fresh engine."""
         tensors = self.model.checked_update(weights)
-        self.scheduler.forget()
-        self.model.weights.load(tensors, self.model.runner.pool)
+        try:
+            self.model.update(tensors)
+        finally:
+            self.scheduler.forget(self.model.provenance)
 
     def stats(self) -> Stats:
         scheduler, cache = self.scheduler, self.model.cache
         group_bytes: dict[str, int] = {}
-        for group, pool in zip(cache.layout.groups, cache.pools, strict=True):
-            group_bytes[group.spec.kind] = (
-                group_bytes.get(group.spec.kind, 0) + pool.num_live * pool.unit_bytes
-            )
-        group_bytes["hidden"] = cache.tap_pool.num_live * cache.tap_pool.unit_bytes
+        for group, pool in cache.group_pools.items():
+            kind = group.spec.kind
+            group_bytes[kind] = group_bytes.get(kind, 0) + pool.num_live * pool.unit_bytes
         return Stats(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting),
@@ -138,45 +143,88 @@ class EngineCore:
             num_drafted_tokens=self._speculator.num_drafted if self._speculator else 0,
             num_accepted_tokens=self._speculator.num_accepted if self._speculator else 0,
             num_preemptions=scheduler.num_preemptions,
-            num_chunk_tables=self.model.runner.num_chunk_tables,
+            num_chunk_tables=self._executor.num_chunk_tables,
             step_seconds=self._step_seconds,
-            native_seconds=self.model.runner.native_seconds,
+            native_seconds=self._native_seconds,
             weight_bytes=self.model.weights.num_bytes,
             cache_bytes=cache.budget.committed_bytes,
             cache_budget_bytes=cache.budget.limit_bytes,
             cache_group_bytes=group_bytes,
         )
 
-    def _append(self, chunk: Chunk, result: Result) -> BaseException | None:
-        """Give a sequence its new tokens, and move the chunk's end past the drafted ones among them."""
-        sequence = chunk.sequence
+    def _schedule(self, max_tokens: int) -> list[Chunk]:
+        if self._pacer is not None:
+            max_tokens = self._pacer.limit(self.scheduler, max_tokens)
+        chunks = self.scheduler.schedule(max_tokens)
+        if self._speculator is not None:
+            chunks = self._speculator.draft(chunks, max_tokens)
+        return list(map(_constrained, chunks))
+
+    def _commit(self, chunks: list[Chunk], result: StepResult) -> None:
+        """Outputs first, since a stop may cut a draft short; then the cache; then whoever is done."""
+        self._native_seconds += result.seconds
+        accepted_counts: list[int] = []
+        endings: list[tuple[Sequence, BaseException | None]] = []
+        for chunk, outcome in zip(chunks, read_result(chunks, result), strict=True):
+            num_accepted, error = self._deliver(chunk, outcome, result)
+            accepted_counts.append(num_accepted)
+            if error is not None or chunk.sequence.output.finish_reason is not None:
+                endings.append((chunk.sequence, error))
+
+        if self._acceptance is not None and any(accepted_counts):
+            self._native_seconds += self._acceptance.run(build_acceptance(chunks, accepted_counts)).seconds
+        for chunk, num_accepted in zip(chunks, accepted_counts, strict=True):
+            if chunk.sequence.stream is not None:
+                chunk.sequence.stream.send_rows(chunk.lease, chunk.end + num_accepted)
+            self.scheduler.commit(chunk, num_accepted)
+            self._num_computed_tokens += chunk.end + num_accepted - chunk.start
+
+        for sequence, error in endings:
+            if sequence.lease is None:  # another sample of its request has just failed
+                continue
+            if error is None:
+                self._finish(sequence)
+            else:
+                self.abort(sequence.request, error)
+
+    def _deliver(
+        self, chunk: Chunk, outcome: Outcome, result: StepResult
+    ) -> tuple[int, BaseException | None]:
+        """Write a chunk's gains to its output. Returns how many drafted tokens stay, and any error."""
+        sequence, request = chunk.sequence, chunk.sequence.request
         if sequence.stream is not None and sequence.stream.error is not None:
-            return sequence.stream.error
-        if not result and chunk.end == sequence.request.max_length:
-            sequence.emit("", [], None, "length")
-        for index, (token, logprobs) in enumerate(result):
-            chunk.num_accepted, chunk.end = index, chunk.end + (index > 0)
-            if token is None:
-                failure = f"the request failed by token {chunk.end}"
-                if sequence.has_a_choice(self.model.decoder.vocab_size):
-                    return GenerationError(f"{failure}: its logits are NaN or infinite; check the weights")
-                return DeadEndError(
-                    f"{failure}: no token is allowed; loosen its grammar, min_tokens or logit_bias"
-                )
-            metrics = sequence.request.output.metrics
-            metrics.first_token_time = metrics.first_token_time or time.perf_counter()
-            self._num_generated_tokens += 1
-            sequence.append(token, logprobs)
+            return 0, sequence.stream.error
+        if chunk.is_first:
+            request.output.num_cached_tokens = request.num_cached_tokens
+        if outcome.scored and request.output.prompt_logprobs is not None:
+            rows = (LogprobRow(*result.logprobs[output], request.tokenizer) for output in outcome.scored)
+            request.output.prompt_logprobs.extend(rows)
+
+        num_appended = 0
+        for output in outcome.sampled:
+            logprobs = result.logprobs.get(output)
+            sequence.append(result.tokens[output], logprobs and LogprobRow(*logprobs, request.tokenizer))
+            num_appended += 1
             if sequence.output.finish_reason is not None:
                 break
+        self._num_generated_tokens += num_appended
+        if outcome.status is not Status.OK and sequence.output.finish_reason is None:
+            return num_appended, _failure(outcome.status, chunk.end + num_appended)
+        if not request.generates and chunk.end == request.max_length:
+            sequence.emit("", [], None, "length")
+        num_accepted = max(num_appended - 1, 0)  # the last token hasn't been through the model
         if self._speculator is not None:
-            self._speculator.observe(chunk)
-        return None
+            self._speculator.observe(chunk, num_accepted)
+        return num_accepted, None
 
     def _finish(self, sequence: Sequence) -> None:
         request = sequence.request
         self.scheduler.finish(sequence)
         if sequence.stream is not None:
             sequence.stream.finish(sequence.tokens)
-        if not request.num_unfinished:
-            request.streams[0].courier.send(request.succeed) if request.streams else request.succeed()
+        if request.num_unfinished:
+            return
+        if request.streams:
+            request.streams[0].courier.send(request.succeed)  # after the rows that it still has to write
+        else:
+            request.succeed()

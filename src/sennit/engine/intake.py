@@ -6,17 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sennit import validation as check
-from sennit.engine.blueprint import Limits
 from sennit.engine.outputs import Delta
 from sennit.engine.params import SamplingParams
+from sennit.engine.prompts import PromptChecks
 from sennit.engine.request import Prompt, Request
 from sennit.engine.structured import Grammars
 from sennit.engine.taps import TapPlanner
-from sennit.errors import CheckpointError, InvalidArgumentError, PromptTooLongError
+from sennit.errors import CheckpointError, InvalidArgumentError
 from sennit.text import Tokenizer
 
-# No vocabulary has tokens this long on average, so longer text is refused without tokenizing it.
-_MAX_CHARACTERS_PER_TOKEN = 256
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty")
 
 
@@ -35,13 +33,12 @@ class Intake:
     tokenizer: Tokenizer | None
     end_tokens: frozenset[int]
     generation_config: Mapping[str, Any]
-    vocab_size: int
-    limits: Limits
+    checks: PromptChecks
     tap_planner: TapPlanner
 
     @functools.cached_property
     def _grammars(self) -> Grammars:
-        return Grammars(self.vocab_size, self.end_tokens)
+        return Grammars(self.checks.vocab_size, self.end_tokens)
 
     def default_params(self, **overrides: Any) -> SamplingParams:
         config = self.generation_config
@@ -78,23 +75,24 @@ class Intake:
             if not isinstance(salt, str | None):
                 raise check.refuse("cache_salt", salt, "a string")
         if isinstance(prompt, str):
-            self._check_text_length(len(prompt))
+            self.checks.require_short_text(len(prompt))
             token_ids = (
                 self.need_tokenizer("a text prompt").encode(prompt, add_special_tokens) if prompt else []
             )
-            return Prompt(self._checked(token_ids), prompt, cache_salt=salt)
-        token_ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(token_ids, list | tuple | range):
-            raise check.refuse("prompt", prompt, "text or a list of token ids")
-        return Prompt(self._checked(token_ids), cache_salt=salt)
+            return Prompt(self.checks.token_ids(token_ids), prompt, cache_salt=salt)
+        return Prompt(self.checks.token_ids(prompt, expected="text or a list of token ids"), cache_salt=salt)
 
     def chat_prompt(self, messages: Any, cache_salt: str | None = None, **template_options: Any) -> Prompt:
         tokenizer = self.need_tokenizer("chat")
         if isinstance(messages, list | tuple):
             contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
-            self._check_text_length(max((len(text) for text in contents if isinstance(text, str)), default=0))
+            self.checks.require_short_text(
+                max((len(text) for text in contents if isinstance(text, str)), default=0)
+            )
         chat = tokenizer.encode_chat(messages, **template_options)
-        return Prompt(self._checked(chat.token_ids), chat.text, chat.boundaries, cache_salt, is_chat=True)
+        return Prompt(
+            self.checks.token_ids(chat.token_ids), chat.text, chat.boundaries, cache_salt, is_chat=True
+        )
 
     def request(
         self, prompt: Prompt, params: Any, on_delta: Callable[[Delta], object] | None = None
@@ -106,14 +104,12 @@ class Intake:
         params = dataclasses.replace(params)  # checked again, and safe from later changes
         for name in ("stop_token_ids", "logit_bias"):
             for token in getattr(params, name) or ():
-                check.integer(name, token, 0, self.vocab_size - 1)
+                check.integer(name, token, 0, self.checks.vocab_size - 1)
         if params.stop:
             self.need_tokenizer("a stop string")
-        length, context = len(prompt.token_ids), self.limits.max_model_len
-        if length == context and params.max_tokens != 0:
-            raise self._too_long(f"{length} tokens, which leaves no room for a reply")
-        if length + params.min_tokens > context:
-            raise self._too_long(f"{length} tokens, which leaves no room for min_tokens={params.min_tokens}")
+        length, context = len(prompt.token_ids), self.checks.limits.max_model_len
+        self.checks.require_room(length, 0 if params.max_tokens == 0 else 1, "a reply")
+        self.checks.require_room(length, params.min_tokens, f"min_tokens={params.min_tokens}")
         constraint = None
         if params.structured_outputs is not None:
             constraint = self._grammars.compile(
@@ -131,33 +127,3 @@ class Intake:
             constraint=constraint,
             taps=taps,
         )
-
-    def _checked(self, token_ids: Any) -> list[int]:
-        if not token_ids:
-            raise InvalidArgumentError("the prompt is empty; expected at least one token", "prompt")
-        if len(token_ids) > self.limits.max_model_len:
-            raise self._too_long(f"{len(token_ids)} tokens")
-        for token in token_ids:
-            if type(token) is not int or not 0 <= token < self.vocab_size:
-                try:
-                    check.integer("token", token, 0, self.vocab_size - 1)
-                except InvalidArgumentError:
-                    raise InvalidArgumentError(
-                        f"the prompt has token id {token!r:.40}, outside the vocabulary; expected 0 to {self.vocab_size - 1}",
-                        "prompt",
-                    ) from None
-        return [int(token) for token in token_ids]
-
-    def _check_text_length(self, num_characters: int) -> None:
-        if num_characters > _MAX_CHARACTERS_PER_TOKEN * self.limits.max_model_len:
-            raise self._too_long(f"{num_characters} characters")
-
-    def _too_long(self, size: str) -> PromptTooLongError:
-        limits = self.limits
-        if limits.is_bound_by_budget:
-            limit = f"the cache budget of {limits.budget_bytes} bytes holds {limits.max_model_len} tokens"
-            return PromptTooLongError(
-                f"the prompt has {size}; {limit}, so shorten it or raise cache_memory", "prompt"
-            )
-        limit = f"the context (max_model_len) is {limits.max_model_len} tokens"
-        return PromptTooLongError(f"the prompt has {size}; {limit}, so shorten it", "prompt")

@@ -3,7 +3,7 @@
 import itertools
 
 from sennit.engine.scheduler import Chunk, Scheduler
-from sennit.plan.recorder import Work
+from sennit.program.program import Work
 
 # A prefill always advances by this much, however slow the machine.
 _MIN_PREFILL_TOKENS = 8

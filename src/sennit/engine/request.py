@@ -5,19 +5,18 @@ from __future__ import annotations
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-import numpy as np
-
-from sennit import _native
+from sennit.cache.key import CacheKey, Provenance
 from sennit.cache.manager import Lease
 from sennit.engine.connectors import RowsHeader
 from sennit.engine.outputs import CompletionOutput, Delta, LogprobRow, RequestMetrics, RequestOutput
 from sennit.engine.params import SamplingParams
 from sennit.engine.structured import Constraint
 from sennit.engine.taps import Courier, RowStream, Taps
+from sennit.program.step import Sampler
 from sennit.text import Detokenizer, Tokenizer
 
 # Below this, 1 / temperature overflows fp32, and sampling is greedy in effect.
@@ -26,12 +25,19 @@ _serial = itertools.count()
 
 
 def make_sampler(
-    params: SamplingParams, tokens: list[int], seed: int, sample_index: int, end_tokens: frozenset[int]
-) -> _native.Sampler:
-    bias = params.logit_bias or {}
-    return _native.Sampler(
-        tokens,
-        temperature=params.temperature if params.temperature > _MIN_TEMPERATURE and params.top_k != 1 else 0,
+    params: SamplingParams,
+    tokens: list[int],
+    *,
+    num_prompt_tokens: int,
+    seed: int,
+    sample_index: int,
+    end_tokens: frozenset[int],
+) -> Sampler:
+    is_greedy = params.temperature <= _MIN_TEMPERATURE or params.top_k == 1
+    return Sampler(
+        tokens=tokens,
+        num_prompt_tokens=num_prompt_tokens,
+        temperature=0 if is_greedy else params.temperature,
         top_p=max(params.top_p, 1e-30),
         min_p=params.min_p,
         top_k=params.top_k,
@@ -42,9 +48,8 @@ def make_sampler(
         sample_index=sample_index,
         processed_logprobs=params.logprobs_mode == "processed_logprobs",
         min_tokens=params.min_tokens,
-        end_tokens=sorted(end_tokens),
-        bias_tokens=list(bias),
-        bias_values=list(bias.values()),
+        end_tokens=end_tokens,
+        logit_bias=params.logit_bias or {},
     )
 
 
@@ -59,7 +64,13 @@ class Prompt:
 
 
 class Request:
-    """`future` gives the finished output. `on_delta` runs on the engine's thread, so it must be quick."""
+    """One prompt and its samples. Once it is submitted, only the engine's thread changes it.
+
+    `future` settles exactly once, when `num_unfinished` has fallen to zero or the request has failed.
+    `on_delta` runs on the engine's thread, so it must be quick.
+    """
+
+    cache_key: CacheKey  # once a scheduler has it
 
     def __init__(
         self,
@@ -84,10 +95,13 @@ class Request:
         self.on_delta = on_delta
         self.constraint = constraint
         self.seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
-        self.salt: Hashable = prompt.cache_salt
+        self.generates = max_length > self.num_prompt_tokens
+        self.num_cached_tokens = 0  # when its first sample started
         self.taps = taps
         self.max_chunk_tokens = max_length if taps is None else taps.max_chunk_tokens
-        self.last_point: int | None = None  # if nothing above this tap is needed
+        self.last_tap: int | None = None  # a track, if nothing after its tap is needed
+        if taps is not None and not self.generates and params.prompt_logprobs is None:
+            self.last_tap = max(taps.tracks)
         self.streams: list[RowStream] = []  # by sample, once an engine has it
         self.future: Future[RequestOutput] = Future()
         self.sequences = [Sequence(self, index) for index in range(params.n)]
@@ -101,11 +115,21 @@ class Request:
             prompt_logprobs=None if params.prompt_logprobs is None else [None],
         )
 
-    def open_streams(self, taps: Taps, courier: Courier, num_layers: int) -> None:
+    def key_under(self, provenance: Provenance, *, is_shared: bool) -> CacheKey:
+        """Unless it `is_shared` with other requests, only its own samples can find what it caches."""
+        skips_layers = self.taps is not None and self.taps.skips_layers
+        return CacheKey(
+            provenance,
+            salt=self.prompt.cache_salt,
+            last_tap=self.last_tap if skips_layers else None,
+            request_id=None if is_shared else self.output.request_id,
+        )
+
+    def open_streams(self, taps: Taps, courier: Courier) -> None:
         for sequence in self.sequences:
             header = RowsHeader(
                 self.output.request_id,
-                sequence.output.index,
+                sequence.index,
                 taps.layers,
                 taps.hidden_size,
                 taps.dtype,
@@ -113,10 +137,6 @@ class Request:
             )
             sequence.stream = RowStream(taps, header, courier)
             self.streams.append(sequence.stream)
-        if self.max_length == self.num_prompt_tokens and self.params.prompt_logprobs is None:
-            self.last_point = max(taps.points)
-            if self.last_point < num_layers:  # the layers above cache nothing, so others must not hit this
-                self.salt = (self.salt, self.last_point)
 
     def succeed(self) -> None:
         for output, stream in zip(self.output.outputs, self.streams, strict=False):
@@ -140,14 +160,21 @@ class Request:
 
 
 class Sequence:
+    """One sample of a request: its tokens so far, and its output.
+
+    It has a lease exactly while it is running. `tokens` only grows, so a preempted sequence loses nothing
+    but time. While it generates, its last token has not yet been through the model.
+    """
+
     def __init__(self, request: Request, index: int) -> None:
         params = request.params
         self.request = request
+        self.index = index
         self.output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
         self.tokens = request.prompt.token_ids  # shared until `start`
         self.lease: Lease | None = None  # while running
-        self.sampler: _native.Sampler | None = None  # once started, if it generates
-        self.constraint: Constraint | None = None  # likewise
+        self.seat = 0  # in the executor, likewise
+        self.constraint: Constraint | None = None  # once started, if it generates
         self.stream: RowStream | None = None
         self.has_started = False
         self._pieces: list[str] = []
@@ -180,36 +207,36 @@ class Sequence:
     def first_unscored(self) -> int | None:
         """The first position whose logits the prompt's logprobs still need. The first sample gives them."""
         scored = self.request.output.prompt_logprobs
-        if scored is None or self.output.index or len(scored) == self.request.num_prompt_tokens:
+        if scored is None or self.index or len(scored) == self.request.num_prompt_tokens:
             return None
         return len(scored) - 1
-
-    def has_a_choice(self, vocab_size: int) -> bool:
-        """Whether the request's options allow any next token. The sampler doesn't say why it found none."""
-        params = self.request.params
-        allowed = np.ones(vocab_size, np.uint8)
-        if self.constraint is not None:
-            allowed = np.unpackbits(self.constraint.allowed().view(np.uint8), bitorder="little")[:vocab_size]
-        banned = {token for token, bias in (params.logit_bias or {}).items() if bias == -np.inf}
-        if len(self.output.token_ids) < params.min_tokens:
-            banned |= self.request.stop_tokens
-        return not banned.issuperset(np.flatnonzero(allowed).tolist())
 
     def start(self) -> None:
         """Called at first admission, so that a long queue holds little memory."""
         request = self.request
         self.has_started = True
         self.tokens = list(self.tokens)
-        if request.max_length == request.num_prompt_tokens:
-            return
-        self.constraint = request.constraint and request.constraint.copy()
-        self.sampler = make_sampler(
-            request.params, self.tokens, request.seed, self.output.index, request.stop_tokens
+        if request.generates and request.constraint is not None:
+            self.constraint = request.constraint.copy()
+
+    def sampler(self) -> Sampler | None:
+        request = self.request
+        if not request.generates:
+            return None
+        return make_sampler(
+            request.params,
+            self.tokens,
+            num_prompt_tokens=request.num_prompt_tokens,
+            seed=request.seed,
+            sample_index=self.index,
+            end_tokens=request.stop_tokens,
         )
 
     def append(self, token: int, logprobs: LogprobRow | None) -> None:
         """Add a sampled token. Sets `output.finish_reason` if it is the last."""
         request, output, detokenizer = self.request, self.output, self._detokenizer
+        if request.output.metrics.first_token_time is None:
+            request.output.metrics.first_token_time = time.perf_counter()
         self.tokens.append(token)
         output.token_ids.append(token)
         if output.logprobs is not None and logprobs is not None:
@@ -222,12 +249,11 @@ class Sequence:
             text = detokenizer.push(token, len(output.token_ids) > request.params.min_tokens)
         reason = None
         if detokenizer is not None and detokenizer.stopped is not None:
-            reason, output.stop_reason = "stop", detokenizer.stopped
+            reason = "stop"
+            output.stop_reason = detokenizer.stopped
         elif is_stop_token:
-            reason, output.stop_reason = (
-                "stop",
-                token if token in (request.params.stop_token_ids or ()) else None,
-            )
+            reason = "stop"
+            output.stop_reason = token if token in (request.params.stop_token_ids or ()) else None
         elif self.constraint is not None and self.constraint.is_complete:
             reason = "stop"
         elif len(self.tokens) >= request.max_length:

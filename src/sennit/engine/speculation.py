@@ -9,10 +9,11 @@ from itertools import islice
 from weakref import WeakKeyDictionary, WeakSet
 
 from sennit.cache.manager import CacheManager
-from sennit.engine.proposers import DraftContext, Proposer
 from sennit.engine.request import Request, Sequence
 from sennit.engine.scheduler import Chunk
-from sennit.plan.recorder import MAX_DRAFT_ROWS, Work
+from sennit.program.limits import MAX_DRAFT_ROWS
+from sennit.program.program import Work
+from sennit.proposers import DraftContext, Proposer
 
 # With the token before them, 12 rows: whole tiles on every instruction set.
 MAX_DRAFT_TOKENS = 11
@@ -49,40 +50,47 @@ class Speculator:
         self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
         self._barred: WeakSet[Request] = WeakSet()
 
-    def draft(self, chunks: list[Chunk], max_tokens: int) -> None:
-        """Give decoding chunks their drafts, from the rows and the memory that the step has to spare."""
+    def draft(self, chunks: list[Chunk], max_tokens: int) -> list[Chunk]:
+        """The chunks, with drafts for those that decode, from the rows and the memory that the step can spare."""
         num_rows = sum(chunk.end - chunk.start for chunk in chunks)
         if (chance := self._least_chance(num_rows)) >= 1:
-            return
+            return chunks
         spare = min(max_tokens - num_rows, MAX_DRAFT_ROWS)
+        drafted = []
         for chunk in chunks:
-            sequence, request = chunk.sequence, chunk.sequence.request
-            room = min(
-                spare, MAX_DRAFT_TOKENS, request.max_length - chunk.end - 1, request.max_chunk_tokens - 1
-            )
-            if room <= 0 or not sequence.is_decoding or request in self._barred:
-                continue
-            if (record := self._records.get(sequence)) is None:
-                context = DraftContext(request.output.request_id, sequence.output.index, [])
-                record = self._records[sequence] = _Record(context)
-            length = min(room, record.draft_length(chance))
-            draft = self._propose(sequence, record.context, max(length, 1))
-            record.guess = draft[0] if draft else None
-            if length and draft and self._cache.reserve_draft(chunk.lease, chunk.end + len(draft)):
-                chunk.draft = draft
-                spare -= len(draft)
+            draft = self._draft(chunk, spare, chance)
+            drafted.append(chunk._replace(draft=tuple(draft)) if draft else chunk)
+            spare -= len(draft)
+        return drafted
 
-    def observe(self, chunk: Chunk) -> None:
-        """Learn from a chunk whose tokens have been appended, and whose end has moved past those accepted."""
+    def observe(self, chunk: Chunk, num_accepted: int) -> None:
+        """Learn from a chunk whose tokens have been appended."""
         record = self._records.get(chunk.sequence)
         if record is None or record.guess is None or len(chunk.sequence.tokens) <= chunk.end:
             return
-        hits = chunk.num_accepted if chunk.draft else int(chunk.sequence.tokens[-1] == record.guess)
+        hits = num_accepted if chunk.draft else int(chunk.sequence.tokens[-1] == record.guess)
         record.hits = _MEMORY * record.hits + hits
         record.misses = _MEMORY * record.misses + (hits < max(len(chunk.draft), 1))
         record.guess = None
         self.num_drafted += len(chunk.draft)
-        self.num_accepted += chunk.num_accepted
+        self.num_accepted += num_accepted
+
+    def _draft(self, chunk: Chunk, spare_rows: int, least_chance: float) -> list[int]:
+        sequence, request = chunk.sequence, chunk.sequence.request
+        room = min(
+            spare_rows, MAX_DRAFT_TOKENS, request.max_length - chunk.end - 1, request.max_chunk_tokens - 1
+        )
+        if room <= 0 or not sequence.is_decoding or request in self._barred:
+            return []
+        if (record := self._records.get(sequence)) is None:
+            context = DraftContext(request.output.request_id, sequence.index, [])
+            record = self._records[sequence] = _Record(context)
+        length = min(room, record.draft_length(least_chance))
+        draft = self._propose(sequence, record.context, max(length, 1))
+        record.guess = draft[0] if draft else None
+        if length and draft and self._cache.reserve_draft(chunk.lease, chunk.end + len(draft)):
+            return draft
+        return []
 
     def _least_chance(self, num_rows: int) -> float:
         chance = _BASE_CHANCE + _CHANCE_PER_SEQUENCE * num_rows

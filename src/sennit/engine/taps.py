@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from sennit import validation as check
-from sennit._native import PAGE_TOKENS
-from sennit.cache.manager import Lease, TapRange, sequence_bytes
+from sennit.cache.manager import Asked, Lease, sequence_bytes
 from sennit.cache.pool import Budget
-from sennit.cache.specs import CacheLayout, count_pages
+from sennit.cache.specs import CacheLayout
 from sennit.engine.connectors import (
     NORMED,
     ArrayConnector,
@@ -25,6 +24,7 @@ from sennit.engine.connectors import (
     RowWriter,
 )
 from sennit.errors import InvalidArgumentError
+from sennit.program.limits import PAGE_TOKENS, count_pages
 
 # While a courier is this far behind, sequences with rows for it wait and the others go on.
 MAX_BACKLOG_BYTES = 64 << 20
@@ -32,10 +32,11 @@ MAX_BACKLOG_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Taps:
-    """One request's taps. A point is a layer id, and the normed output's is one past the last layer's."""
+    """One request's taps."""
 
-    points: tuple[int, ...]  # in the order asked for
-    layers: tuple[int | str, ...]
+    layers: tuple[int | str, ...]  # in the order asked for
+    tracks: tuple[int, ...]  # of each of them
+    skips_layers: bool  # some of the model's blocks come after all of them
     num_rows: int  # at most
     max_chunk_tokens: int  # whose rows fit the budget beside the sequence's own state
     connector: Connector
@@ -50,11 +51,15 @@ class Taps:
 @dataclass(frozen=True)
 class TapPlanner:
     layout: CacheLayout
+    tracks: tuple[int, ...]  # by point: each layer id, and then the normed output
     budget_bytes: int
     step_tokens: int
-    num_layers: int
     hidden_size: int
     dtype: str
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.tracks) - 2
 
     def resolve(self, layers: Any) -> tuple[int | str, ...]:
         """The layers without negative ids."""
@@ -77,8 +82,9 @@ class TapPlanner:
     def plan(self, params: HiddenStatesParams, num_prompt_tokens: int, max_length: int) -> Taps:
         layers = self.resolve(params.layers)
         points = tuple(self.num_layers + 1 if isinstance(layer, str) else layer for layer in layers)
+        tracks = tuple(self.tracks[point] for point in points)
         budget = Budget(self.budget_bytes)
-        page_bytes = len(set(points)) * self.layout.tap_page_bytes
+        page_bytes = sum(self.layout.tracks[track].unit_bytes for track in set(tracks))
         own_bytes = sequence_bytes(self.layout, budget, max_length, self.step_tokens)
         num_pages = (budget.free_bytes - own_bytes) // page_bytes
         if num_pages < 2:  # a chunk can start in the middle of one
@@ -90,7 +96,14 @@ class TapPlanner:
         num_rows = max_length if params.include_output_tokens else num_prompt_tokens
         connector = ArrayConnector(params.pooling) if params.connector is None else params.connector
         return Taps(
-            points, layers, num_rows, (num_pages - 1) * PAGE_TOKENS, connector, self.hidden_size, self.dtype
+            layers=layers,
+            tracks=tracks,
+            skips_layers=max(points) < self.num_layers,
+            num_rows=num_rows,
+            max_chunk_tokens=(num_pages - 1) * PAGE_TOKENS,
+            connector=connector,
+            hidden_size=self.hidden_size,
+            dtype=self.dtype,
         )
 
 
@@ -139,28 +152,29 @@ class RowStream:
     def must_wait(self) -> bool:
         return self.courier.is_behind and self._num_sent < self._taps.num_rows
 
-    def remaining(self) -> TapRange | None:
+    def remaining(self) -> Asked:
         """What a lease must store. After a preemption, that leaves out the rows already sent."""
         taps = self._taps
         if self._num_sent == taps.num_rows:
-            return None
-        return TapRange(frozenset(taps.points), self._num_sent // PAGE_TOKENS, count_pages(taps.num_rows))
+            return Asked()
+        pages = range(self._num_sent // PAGE_TOKENS, count_pages(taps.num_rows))
+        return Asked(tuple(sorted(set(taps.tracks))), pages)
 
     def send_rows(self, lease: Lease, end: int) -> None:
         """Send what the cache holds up to `end`, whether it was computed or found there."""
         taps, start, end = self._taps, self._num_sent, min(end, self._taps.num_rows)
         if end <= start:
             return
-        rows: Rows = np.empty((end - start, len(taps.points), taps.hidden_size), np.float32)
-        for column, point in enumerate(taps.points):
-            holding = lease.taps[point]
-            pages = holding.pool.view().view(np.float32).reshape(-1, PAGE_TOKENS, taps.hidden_size)
+        rows: Rows = np.empty((end - start, len(taps.tracks), taps.hidden_size), np.float32)
+        for column, track in enumerate(taps.tracks):
+            holding = lease.holdings[track]
             for page in range(start // PAGE_TOKENS, count_pages(end)):
+                stored = (
+                    holding.pool.memory.read(holding.table[page]).view(np.float32).reshape(PAGE_TOKENS, -1)
+                )
                 first = page * PAGE_TOKENS
                 low, high = max(start, first), min(end, first + PAGE_TOKENS)
-                rows[low - start : high - start, column] = pages[
-                    holding.table[page], low - first : high - first
-                ]
+                rows[low - start : high - start, column] = stored[low - first : high - first]
         self._num_sent = end
         self._send(lambda writer: writer.write(rows), rows.nbytes)
 

@@ -2,13 +2,12 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from sennit.engine.core import EngineCore
-from sennit.engine.request import Request
 from sennit.errors import GenerationError
 
 Value = TypeVar("Value")
@@ -16,6 +15,8 @@ _Command = tuple[Callable[[EngineCore], Any], Future[Any]]
 
 
 class EngineThread:
+    """Only this thread touches the core. It steps while there is work, and runs commands between steps."""
+
     def __init__(self, core: EngineCore) -> None:
         self.failure: GenerationError | None = None  # why it takes no more work
         self._core: EngineCore | None = core
@@ -34,28 +35,6 @@ class EngineThread:
             else:
                 future.set_exception(GenerationError(str(self.failure)))
         return future
-
-    def submit(self, requests: list[Request]) -> None:
-        """Queue requests together. If the engine can't take them, their futures say why."""
-
-        def add(core: EngineCore) -> None:
-            for request in requests:
-                core.add(request)
-
-        def pass_on_failure(added: Future[None]) -> None:
-            for request in requests if added.exception() else ():
-                request.fail(added.exception())
-
-        self.post(add).add_done_callback(pass_on_failure)
-
-    def abort(self, requests: Iterable[Request]) -> Future[None]:
-        unfinished = [request for request in requests if not request.future.done()]
-
-        def abort_all(core: EngineCore) -> None:
-            for request in unfinished:
-                core.abort(request)
-
-        return self.post(abort_all)
 
     def close(self) -> None:
         """Fail what is unfinished, and let go of the model."""

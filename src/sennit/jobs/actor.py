@@ -61,7 +61,7 @@ class EngineActor:
         if self._params.hidden_states is not None:
             added["hidden_states"] = "hidden_states"
         results: dict[str, list[Any]] = {name: [None] * num_rows for name in (*added, "error")}
-        for outcome in run_rows(self.llm, self._begin, rows, self._window):
+        for outcome in run_rows(self.llm.engine, self._begin, rows, self._window):
             results["error"][outcome.row.index] = outcome.error
             for name, attribute in added.items() if outcome.error is None else ():
                 results[name][outcome.row.index] = getattr(outcome.result, attribute)
@@ -71,8 +71,8 @@ class EngineActor:
         params = self._params
         if (seed := row.fields.get("seed")) is not None:
             params = dataclasses.replace(params, seed=seed)
-        prompt = engine_prompt(self.llm, row.fields, add_generation_prompt=params.max_tokens != 0)
-        return Work([self.llm._intake.request(prompt, params)], lambda outputs: outputs[0].outputs[0])
+        prompt = engine_prompt(self.llm.engine, row.fields, add_generation_prompt=params.max_tokens != 0)
+        return Work([self.llm.engine.prepare(prompt, params)], lambda outputs: outputs[0].outputs[0])
 
 
 def _plain(value: Any) -> Any:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from sennit import validation as check
+from sennit.engine.engine import Engine
 from sennit.engine.outputs import RequestOutput
 from sennit.errors import InvalidArgumentError
 from sennit.jobs.prompts import PROMPT_KEYS, find_prompt
 from sennit.jobs.readers import Row
 from sennit.jobs.worker import Begin, Outcome, Work
-from sennit.llm import LLM
 from sennit.server import wire
 from sennit.server.api import Api
 from sennit.server.bodies import ChatBody, CompletionBody
@@ -29,14 +29,14 @@ class BatchTask:
     defaults: Mapping[str, Any]  # fields of `SamplingParams`, for the rows that leave them out
     keys: ClassVar = ("custom_id", "id", "method", "url", "body", *PROMPT_KEYS, *_OPTION_KEYS)
 
-    def settings(self, llm: LLM) -> dict[str, Any]:
-        Api(llm, Settings(model_name="batch")).completion(_as_sent({"prompt": [0], **self.defaults}))
+    def settings(self, engine: Engine) -> dict[str, Any]:
+        Api(engine, Settings(model_name="batch")).completion(_as_sent({"prompt": [0], **self.defaults}))
         # A reply may run to the end of the context, which a small budget shortens.
-        return {"job": "batch", **self.defaults, "max_model_len": llm.max_model_len}
+        return {"job": "batch", **self.defaults, "max_model_len": engine.max_model_len}
 
-    def bind(self, llm: LLM, model_name: str, input_digest: str) -> Begin:
-        api = Api(llm, Settings(model_name=model_name))
-        max_tokens = self.defaults.get("max_tokens", llm.default_sampling_params().max_tokens)
+    def bind(self, engine: Engine, model_name: str, input_digest: str) -> Begin:
+        api = Api(engine, Settings(model_name=model_name))
+        max_tokens = self.defaults.get("max_tokens", engine.intake.default_params().max_tokens)
 
         def begin(row: Row) -> Work:
             key = _digest(input_digest, self.defaults.get("seed"), row.index)

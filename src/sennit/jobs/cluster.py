@@ -73,10 +73,13 @@ class _JobActor:
         self._failure: Exception | None = None
         self._window = window_rows(job.options)
         try:
-            self._llm = load_reserved(job.model, manifest.settings["isa"], job.options)
-            settings = job.settings(self._llm) | {"input": manifest.settings["input"]}
-            manifest.check(settings, "the job", "give every node the same model and the same Sennit")
-            self._begin = job.task.bind(self._llm, manifest.model_name, manifest.settings["input"])
+            self._engine = load_reserved(job.model, manifest.settings["isa"], job.options).engine
+            settings = job.settings(self._engine) | {"input": manifest.settings["input"]}
+            advice = "give every node the same model and the same Sennit"
+            manifest.check(settings, "the job", advice)
+            if not manifest.is_current(settings):
+                raise InvalidArgumentError(f"the job is running on another build of Sennit; {advice}")
+            self._begin = job.task.bind(self._engine, manifest.model_name, manifest.settings["input"])
         except (SennitError, OSError) as error:
             self._failure = _on_this_node(error)
 
@@ -85,7 +88,7 @@ class _JobActor:
             return _pack([self._failure])
         results: list[Outcome | Exception] = []
         try:
-            results += run_rows(self._llm, self._begin, _unpack(block), self._window)
+            results += run_rows(self._engine, self._begin, _unpack(block), self._window)
         except (SennitError, OSError) as error:
             results.append(_on_this_node(error))
         return _pack(results)
@@ -132,7 +135,7 @@ def _node_cpus() -> Mapping[str, int]:
 def _probe(job: Job, isa: str) -> dict[str, Any] | Exception:
     try:
         with load_reserved(job.model, isa, job.options) as llm:
-            return job.settings(llm)
+            return job.settings(llm.engine)
     except (SennitError, OSError) as error:
         return _on_this_node(error)
 

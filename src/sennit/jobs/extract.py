@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from safetensors import SafetensorError, safe_open
 
 from sennit.engine.connectors import NORMED, HiddenStatesParams
+from sennit.engine.engine import Engine
 from sennit.engine.params import SamplingParams
 from sennit.errors import SennitError
 from sennit.extract import SafetensorsConnector
@@ -18,7 +19,6 @@ from sennit.jobs.prompts import PROMPT_KEYS, TEMPLATE_KEYS, engine_prompt
 from sennit.jobs.readers import Row
 from sennit.jobs.run import DONE
 from sennit.jobs.worker import Begin, Outcome, Work
-from sennit.llm import LLM
 
 _MANIFEST = "sennit-manifest.json"
 _LEAST_BUDGET_BYTES = 256 << 20
@@ -31,13 +31,13 @@ class ExtractTask:
     folder: Path
     keys: ClassVar = (*PROMPT_KEYS, *TEMPLATE_KEYS)
 
-    def settings(self, llm: LLM) -> dict[str, Any]:
+    def settings(self, engine: Engine) -> dict[str, Any]:
         if not (self.folder / _MANIFEST).exists():
             raise SennitError(f"{self.folder} is not the job's folder; put --out on storage that nodes share")
-        layers = set(llm._intake.tap_planner.resolve(self.layers))
+        layers = set(engine.intake.tap_planner.resolve(self.layers))
         return {"job": "extract", "layers": sorted(layers, key=lambda layer: (layer == NORMED, layer))}
 
-    def bind(self, llm: LLM, model_name: str, input_digest: str) -> Begin:
+    def bind(self, engine: Engine, model_name: str, input_digest: str) -> Begin:
         stems: dict[str, str] = {}  # by request, until its file is opened
         connector = SafetensorsConnector(self.folder, model_name, lambda header: stems.pop(header.request_id))
         wanted = HiddenStatesParams(layers=self.layers, connector=connector)
@@ -48,7 +48,7 @@ class ExtractTask:
                 path := _row_path(self.folder, row.index)
             ):  # from a worker that died before reporting it
                 return Work([], lambda _: None)
-            request = llm._intake.request(engine_prompt(llm, row.fields, add_generation_prompt=False), params)
+            request = engine.prepare(engine_prompt(engine, row.fields, add_generation_prompt=False), params)
             stems[request.output.request_id] = path.stem
             return Work([request], lambda _: None)
 

@@ -1,4 +1,4 @@
-"""What an output was made with. A job goes on only with the same, and only one run at a time."""
+"""What an output was made with. A job goes on only with the same settings, and only one run at a time."""
 
 import contextlib
 import fcntl
@@ -7,27 +7,22 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from sennit import __version__, machine
+from sennit import machine
 from sennit.checkpoint import Checkpoint, hub
 from sennit.checkpoint.export import is_export
+from sennit.engine.engine import Engine
 from sennit.errors import InvalidArgumentError
-from sennit.llm import LLM
+from sennit.fingerprint import build_fingerprint
+from sennit.options import EngineOptions
+from sennit.version import __version__
 
 FORMAT_VERSION = 1
-# These change how fast a result comes, and none of its bits.
-_FREE_OPTIONS = (
-    "threads",
-    "cache_memory",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "enable_prefix_caching",
-    "max_step_seconds",
-    "speculation",
-)
+# The settings that name the build. A job may go on under another, which its manifest then records.
+_BUILD_KEYS = ("sennit", "fingerprint")
 _EXPORT_FILES = ("*.onnx*", "*.data")
 _DIGESTS = {"model": "another model", "input": "another input"}
 
@@ -35,25 +30,38 @@ _DIGESTS = {"model": "another model", "input": "another input"}
 @dataclass(frozen=True)
 class Manifest:
     model_name: str  # as the first run spelled it, since results record it
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # of the first run
+    # Each later build, with the first row that it had to compute, and all of them as [first, last] runs.
+    later_builds: tuple[dict[str, Any], ...] = ()
+
+    def is_current(self, settings: Mapping[str, Any]) -> bool:
+        """Whether the latest rows are of the build in `settings`. The first release recorded no fingerprint."""
+        latest = self.later_builds[-1] if self.later_builds else self.settings
+        return bool(latest.get("fingerprint") == settings["fingerprint"])
+
+    def continued(self, settings: Mapping[str, Any], new_rows: list[list[int]]) -> "Manifest":
+        build = {key: settings[key] for key in _BUILD_KEYS} | {"first_row": new_rows[0][0], "rows": new_rows}
+        return replace(self, later_builds=(*self.later_builds, build))
 
     def check(self, settings: Mapping[str, Any], subject: str, advice: str) -> None:
-        """Refuse `settings` unless they are the manifest's."""
+        """Refuse `settings` unless they are the manifest's, apart from the build."""
         now = json.loads(json.dumps(settings))
         for key, before in (dict.fromkeys(now) | json.loads(json.dumps(self.settings))).items():
-            if before != now.get(key):
+            if before != now.get(key) and key not in _BUILD_KEYS:
                 found = _DIGESTS.get(key) or f"{key} {_show(before)}, not {_show(now.get(key))}"
                 raise InvalidArgumentError(f"{subject} was begun with {found}; {advice}")
 
 
-def engine_settings(llm: LLM, model: str, options: Mapping[str, Any]) -> dict[str, Any]:
+def engine_settings(engine: Engine, model: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """What the bits that an engine computes depend on."""
-    chosen = {name: value for name, value in options.items() if name not in _FREE_OPTIONS}
+    about = EngineOptions.about()
+    chosen = {name: value for name, value in options.items() if about[name].decides_bits}
     return {
         "sennit": __version__,
+        "fingerprint": build_fingerprint(),
         "model": _model_digest(Checkpoint.open(model).folder),
         **chosen,
-        "dtype": llm.dtype,
+        "dtype": engine.dtype,
         "isa": machine.isa(),
     }
 
@@ -61,16 +69,19 @@ def engine_settings(llm: LLM, model: str, options: Mapping[str, Any]) -> dict[st
 class ManifestFile:
     """The manifest's file is also the job's lock, which the system frees however the process ends."""
 
-    def __init__(self, file: BinaryIO, output: Path) -> None:
-        self._file, self._output = file, output
+    def __init__(self, file: BinaryIO, path: Path, output: Path, files: contextlib.ExitStack) -> None:
+        self._file, self._path, self._output, self._files = file, path, output, files
 
     @classmethod
     @contextlib.contextmanager
     def hold(cls, path: Path, output: Path) -> Iterator["ManifestFile"]:
-        with path.open("a+b") as file:
+        with contextlib.ExitStack() as files:
+            file = files.enter_context(path.open("a+b"))
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                is_held = os.fstat(file.fileno()).st_nlink > 0  # else the run before has just removed it
+                is_held = (
+                    os.fstat(file.fileno()).st_nlink > 0
+                )  # else another run has just removed or replaced it
             except BlockingIOError:
                 is_held = False
             if not is_held:
@@ -78,9 +89,10 @@ class ManifestFile:
                     f"another run is writing to {output}; wait for it to end, or choose another --out"
                 )
             try:
-                yield cls(file, output)
+                yield cls(file, path, output, files)
             finally:
-                if not os.fstat(file.fileno()).st_size:
+                status = os.fstat(file.fileno())
+                if status.st_nlink and not status.st_size:
                     path.unlink(missing_ok=True)
 
     def read(self) -> Manifest:
@@ -89,30 +101,38 @@ class ManifestFile:
             stored = json.load(self._file)
             version = stored.pop("version")
             manifest = (
-                Manifest(stored["model_name"], dict(stored["settings"]))
+                Manifest(
+                    stored["model_name"],
+                    dict(stored["settings"]),
+                    tuple(map(dict, stored.get("later_builds", ()))),
+                )
                 if version == FORMAT_VERSION
                 else None
             )
         except (ValueError, TypeError, KeyError, AttributeError):
             raise InvalidArgumentError(
-                f"{self._output} is not empty, and has no readable manifest ({self._file.name}) to say how it "
+                f"{self._output} is not empty, and has no readable manifest ({self._path}) to say how it "
                 "was made; move it away, or choose another --out"
             ) from None
         if manifest is None:
             raise InvalidArgumentError(
-                f"{self._file.name} has format version {version}; expected {FORMAT_VERSION}. "
+                f"{self._path} has format version {version}; expected {FORMAT_VERSION}. "
                 "Resume with the Sennit that began the job, or choose another --out"
             )
         return manifest
 
     def write(self, manifest: Manifest) -> None:
-        """Only while the output is empty, so a write that is cut short harms nothing."""
-        self._file.truncate(0)
-        self._file.write(
-            json.dumps({"version": FORMAT_VERSION, **asdict(manifest)}, indent=2).encode() + b"\n"
-        )
-        self._file.flush()
-        os.fsync(self._file.fileno())
+        """Replaces the file whole. The new one is locked before it takes the name, so the job stays held."""
+        partial = self._path.with_name(f".{self._path.name}.partial")
+        try:
+            partial.write_text(json.dumps({"version": FORMAT_VERSION, **asdict(manifest)}, indent=2) + "\n")
+            file = self._files.enter_context(partial.open("r+b"))
+            fcntl.flock(file, fcntl.LOCK_EX)
+            os.fsync(file.fileno())
+            partial.replace(self._path)
+        finally:
+            partial.unlink(missing_ok=True)
+        self._file = file
 
 
 def _model_digest(folder: Path) -> str:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from sennit import validation as check
+from sennit.engine.engine import Engine
 from sennit.engine.request import Prompt
 from sennit.errors import InvalidArgumentError
-from sennit.llm import LLM
 
 # A prepared data set often keeps the forms that its tokens came from, so the most exact form wins.
 _TYPES: dict[str, tuple[type | tuple[type, ...], str]] = {
@@ -35,9 +35,9 @@ def find_prompt(fields: Mapping[str, Any]) -> tuple[Any, bool]:
     raise InvalidArgumentError("it has no prompt; expected the key text, prompt, messages or input_ids")
 
 
-def engine_prompt(llm: LLM, fields: Mapping[str, Any], *, add_generation_prompt: bool) -> Prompt:
+def engine_prompt(engine: Engine, fields: Mapping[str, Any], *, add_generation_prompt: bool) -> Prompt:
     prompt, is_chat = find_prompt(fields)
     if not is_chat:
-        return llm._intake.prompt(prompt)
+        return engine.intake.prompt(prompt)
     options = {key: fields.get(key) for key in TEMPLATE_KEYS}
-    return llm._intake.chat_prompt(prompt, add_generation_prompt=add_generation_prompt, **options)
+    return engine.intake.chat_prompt(prompt, add_generation_prompt=add_generation_prompt, **options)

@@ -2,16 +2,17 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from sennit.engine.engine import Engine
 from sennit.errors import SennitError
 from sennit.jobs.manifest import Manifest, ManifestFile, engine_settings
 from sennit.jobs.readers import Input, Row
 from sennit.jobs.worker import Outcome, Task, load_pinned, locate, run_rows, window_rows
-from sennit.llm import LLM
 
 MISSING, DONE, FAILED = range(3)  # a row's state
 
@@ -39,8 +40,8 @@ class Job:
     options: Mapping[str, Any]  # of `LLM`
     task: Task
 
-    def settings(self, llm: LLM) -> dict[str, Any]:
-        return self.task.settings(llm) | engine_settings(llm, self.model, self.options)
+    def settings(self, engine: Engine) -> dict[str, Any]:
+        return self.task.settings(engine) | engine_settings(engine, self.model, self.options)
 
 
 class Engines(Protocol):
@@ -61,6 +62,7 @@ class Tally:
     num_kept: int  # from earlier runs
     num_finished: int  # those and this run's, failed or not
     num_failed: int
+    first_new_row: int | None = None  # if the kept rows are another build's, whose bits may differ
 
 
 class LocalEngine:
@@ -68,12 +70,13 @@ class LocalEngine:
         self._cleanup = contextlib.ExitStack()
 
     def start(self, job: Job, isa: str | None) -> dict[str, Any]:
-        self._job, self._llm = job, self._cleanup.enter_context(load_pinned(job.model, isa, job.options))
-        return job.settings(self._llm)
+        self._job = job
+        self._engine = self._cleanup.enter_context(load_pinned(job.model, isa, job.options)).engine
+        return job.settings(self._engine)
 
     def run(self, rows: Iterable[Row], num_rows: int, manifest: Manifest) -> Generator[Outcome, None, None]:
-        begin = self._job.task.bind(self._llm, manifest.model_name, manifest.settings["input"])
-        return run_rows(self._llm, begin, rows, window_rows(self._job.options))
+        begin = self._job.task.bind(self._engine, manifest.model_name, manifest.settings["input"])
+        return run_rows(self._engine, begin, rows, window_rows(self._job.options))
 
     def close(self) -> None:
         self._cleanup.close()
@@ -97,6 +100,9 @@ def run_job(
         states = output.recover(num_rows)
         num_kept = num_rows - states.count(MISSING)
         tally = Tally(num_rows, num_kept, num_kept, states.count(FAILED))
+        if num_kept < num_rows and not manifest.is_current(settings):
+            tally.first_new_row = states.index(MISSING)
+            manifest_file.write(manifest := manifest.continued(settings, _missing_ranges(states)))
         report(tally, None)
         if num_kept < num_rows:
             outcomes = engines.run(_missing(source, bytes(states)), num_rows - num_kept, manifest)
@@ -112,6 +118,11 @@ def run_job(
             raise SennitError(f"{num_rows - tally.num_finished} rows did not come back; run the job again")
         output.complete()
     return tally
+
+
+def _missing_ranges(states: bytearray) -> list[list[int]]:
+    """The first and the last row of each run of missing rows."""
+    return [[run.start(), run.end() - 1] for run in re.finditer(re.escape(bytes([MISSING])) + b"+", states)]
 
 
 def _missing(source: Input, states: bytes) -> Iterator[Row]:

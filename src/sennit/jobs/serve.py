@@ -20,10 +20,10 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Scope
 
 from sennit import validation as check
-from sennit.engine.options import EngineOptions
 from sennit.errors import InvalidArgumentError
 from sennit.jobs.actor import load_reserved
 from sennit.jobs.worker import locate
+from sennit.options import EngineOptions
 from sennit.server import wire
 from sennit.server.app import create_app, read_body
 from sennit.server.responses import error_response

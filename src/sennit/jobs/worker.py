@@ -9,12 +9,13 @@ from queue import SimpleQueue
 from typing import Any, Protocol
 
 from sennit import machine
-from sennit.engine.options import EngineOptions
+from sennit.engine.engine import Engine
 from sennit.engine.outputs import RequestOutput
 from sennit.engine.request import Request
 from sennit.errors import InvalidArgumentError, SennitError
 from sennit.jobs.readers import Row
 from sennit.llm import LLM
+from sennit.options import EngineOptions
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,10 @@ Begin = Callable[[Row], Work]
 class Task(Protocol):
     """What a job does with each row. It is sent to every worker."""
 
-    def settings(self, llm: LLM) -> dict[str, Any]:
+    def settings(self, engine: Engine) -> dict[str, Any]:
         """Checks the task against the model, and returns what the results depend on."""
 
-    def bind(self, llm: LLM, model_name: str, input_digest: str) -> Begin: ...
+    def bind(self, engine: Engine, model_name: str, input_digest: str) -> Begin: ...
 
 
 def locate(model: str) -> str:
@@ -67,7 +68,9 @@ def window_rows(options: Mapping[str, Any]) -> int:
     return 2 * int(options.get("max_num_seqs", EngineOptions.max_num_seqs))
 
 
-def run_rows(llm: LLM, begin: Begin, rows: Iterable[Row], window: int) -> Generator[Outcome, None, None]:
+def run_rows(
+    engine: Engine, begin: Begin, rows: Iterable[Row], window: int
+) -> Generator[Outcome, None, None]:
     """Outcomes in the order of finishing. A row fails alone; a failure of the engine or the disk is raised."""
     pending, running = iter(rows), dict[int, tuple[Row, Work]]()
     finished: SimpleQueue[int] = SimpleQueue()
@@ -83,12 +86,12 @@ def run_rows(llm: LLM, begin: Begin, rows: Iterable[Row], window: int) -> Genera
                     continue
                 running[row.index] = row, work
                 _notify(work.requests, finished, row.index)
-                llm._engine.submit(list(work.requests))
+                engine.submit(list(work.requests))
             if not running:
                 return
-            yield _conclude(llm, *running.pop(finished.get()))
+            yield _conclude(engine, *running.pop(finished.get()))
     finally:
-        llm._engine.abort(request for _, work in running.values() for request in work.requests)
+        engine.abort(request for _, work in running.values() for request in work.requests)
 
 
 def _notify(requests: Sequence[Request], finished: SimpleQueue[int], index: int) -> None:
@@ -100,10 +103,10 @@ def _notify(requests: Sequence[Request], finished: SimpleQueue[int], index: int)
         request.future.add_done_callback(lambda _: finished.put(index) if next(num_done) == total else None)
 
 
-def _conclude(llm: LLM, row: Row, work: Work) -> Outcome:
+def _conclude(engine: Engine, row: Row, work: Work) -> Outcome:
     try:
         return Outcome(row, work.finish([request.future.result() for request in work.requests]))
     except SennitError as error:
-        if llm._engine.failure is not None or isinstance(error, OSError):
+        if engine.failure is not None or isinstance(error, OSError):
             raise
         return Outcome(row, error=str(error))

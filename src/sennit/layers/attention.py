@@ -5,21 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sennit import _native
-from sennit._native import Activation, PageLayout
 from sennit.cache.specs import PagedSpec, Window, WindowSpec
 from sennit.checkpoint import Config
 from sennit.errors import CheckpointError
 from sennit.layers.linear import Linear, Residual
 from sennit.layers.norm import Norm
 from sennit.layers.rotary import Rotary, Temperature
-from sennit.plan.formats import Array
-from sennit.plan.recorder import Recorder
-from sennit.plan.scope import Scope
+from sennit.program import ops
+from sennit.program.buffers import Buffer
+from sennit.program.formats import Activation, Array, PageLayout
+from sennit.program.recorder import Recorder
+from sennit.weights.scope import Scope
 
-# Split-KV needs about 0.4% of one layer's keys and values per query head in a group; 64 MB of address
-# space covers decoding beyond a million tokens.
-PARTIAL_FLOATS = 16 << 20
 _UNLIMITED = Window()
 
 
@@ -58,20 +55,14 @@ class KvCache:
         latent: bool = False,
         window: Window = _UNLIMITED,
     ) -> None:
-        weights = scope.weights
+        backend, precision = scope.weights.backend, scope.weights.precision
         self._layout = PageLayout(
-            weights.kernels,
-            weights.precision.kv,
-            heads,
-            key_dim,
-            value_dim,
-            latent,
-            weights.precision.quantized_kv,
+            precision.kv, heads, key_dim, value_dim, latent=latent, quantized=precision.quantized_kv
         )
-        self._dims, self._window = (key_dim, value_dim), window
-        self.input_dtype = weights.kernels.input_dtype(weights.precision.kv)
-        size, shape = self._layout.nbytes, (heads, key_dim)
-        self._layer = scope.cache.declare(
+        self._window = window
+        self.input_dtype = backend.input_dtype(precision.kv)
+        size, shape = backend.page_bytes(self._layout), (heads, key_dim)
+        self._pages = scope.cache.declare(
             WindowSpec("window", size, shape, window)
             if window.size
             else PagedSpec("latent" if latent else "attention", size, shape)
@@ -79,31 +70,19 @@ class KvCache:
 
     def attend(
         self,
-        plan: Recorder,
-        queries: Array,
-        keys: Array,
-        values: Array | None,
-        out: Array,
+        recorder: Recorder,
+        queries: Buffer,
+        keys: Buffer,
+        values: Buffer | None,
+        out: Buffer,
         scale: float,
         softcap: float = 0,
         sinks: Array | None = None,
-    ) -> Array:
-        pages, track = plan.cache(self._layer), self._layer.track
-        window = _native.Window(self._window.sliding, self._window.chunk)
-        plan.op("write cache").write_cache(keys, values, pages, self._layout, track)
-        plan.op("attention").attention(
-            queries,
-            out,
-            pages,
-            self._layout,
-            track,
-            scale,
-            window,
-            softcap,
-            sinks=sinks,
-            partials=plan.workspace(PARTIAL_FLOATS),
+    ) -> Buffer:
+        recorder.add(ops.WriteCache(keys, values, self._pages, self._layout))
+        recorder.add(
+            ops.Attention(queries, out, self._pages, self._layout, scale, self._window, softcap, sinks)
         )
-        plan.work.attention[self._window.size] += 2 * queries.shape[1] // self._dims[0] * sum(self._dims)
         return out
 
 
@@ -136,22 +115,22 @@ class Attention:
         self._rotary, self._rotated_norm, self._temperature = rotary, rotated_norm, temperature
         self._scoring = heads.dim**-0.5 if scale is None else scale, softcap
 
-    def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:
-        projected = self.entry(plan, x)
+    def __call__(self, recorder: Recorder, x: Buffer, residual: Residual) -> None:
+        projected = self.entry(recorder, x)
         queries, keys, values, *gate = self.entry.split(projected)
-        both = projected[:, : queries.shape[1] + keys.shape[1]]
+        both = projected.columns(0, queries.width + keys.width)
         for norm, heads in zip(self._norms, (queries, keys), strict=False):
-            norm(plan, heads, heads)
+            norm(recorder, heads, heads)
         if self._rotary is not None:
-            self._rotary(plan, both)
+            self._rotary(recorder, both)
         if self._rotated_norm is not None:
-            self._rotated_norm(plan, both, both)
+            self._rotated_norm(recorder, both, both)
         if self._temperature is not None:
-            self._temperature(plan, queries)
-        out = self._output.input_buffer(plan)
+            self._temperature(recorder, queries)
+        out = self._output.input_buffer(recorder)
         mixed = self._cache.attend(
-            plan, queries, keys, values, plan.buffer(out.shape[1]) if gate else out, *self._scoring
+            recorder, queries, keys, values, recorder.buffer(out.width) if gate else out, *self._scoring
         )
         if gate:
-            plan.op("gate").map(gate[0], out, Activation.sigmoid, factor=mixed)
-        self._output.add_to(plan, out, residual)
+            recorder.add(ops.Map(gate[0], out, Activation.sigmoid, factor=mixed, label="gate"))
+        self._output.add_to(recorder, out, residual)

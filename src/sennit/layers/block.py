@@ -5,8 +5,9 @@ from typing import Protocol
 
 from sennit.layers.linear import Linear, Residual
 from sennit.layers.norm import Norm
-from sennit.plan.formats import Array
-from sennit.plan.recorder import Recorder
+from sennit.program import ops
+from sennit.program.buffers import Buffer
+from sennit.program.recorder import Recorder
 
 
 class Layer(Protocol):
@@ -14,7 +15,7 @@ class Layer(Protocol):
     def entry(self) -> Linear:
         """The projection that reads the layer's input, and so decides its dtype."""
 
-    def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None: ...
+    def __call__(self, recorder: Recorder, x: Buffer, residual: Residual) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,15 @@ class Branch:
     scale: float = 1.0
     after: Norm | None = None
 
-    def __call__(self, plan: Recorder, hidden: Array) -> None:
-        x = self.norm(plan, hidden, self.layer.entry.input_buffer(plan))
+    def __call__(self, recorder: Recorder, hidden: Buffer) -> None:
+        x = self.norm(recorder, hidden, self.layer.entry.input_buffer(recorder))
         if self.after is None:
-            self.layer(plan, x, Residual(hidden, self.scale))
+            self.layer(recorder, x, Residual(hidden, self.scale))
             return
-        result = plan.buffer(hidden.shape[1])
-        plan.op("norm").map(hidden, result, scale=0)
-        self.layer(plan, x, Residual(result, self.scale))
-        self.after(plan, result, hidden, accumulate=True)
+        result = recorder.buffer(hidden.width)
+        recorder.add(ops.Map(hidden, result, scale=0, label="norm"))
+        self.layer(recorder, x, Residual(result, self.scale))
+        self.after(recorder, result, hidden, accumulate=True)
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,6 @@ class Parallel:
     def entry(self) -> Linear:
         return self.layers[0].entry
 
-    def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:
+    def __call__(self, recorder: Recorder, x: Buffer, residual: Residual) -> None:
         for layer in self.layers:
-            layer(plan, x, residual)
+            layer(recorder, x, residual)

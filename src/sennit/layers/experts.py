@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from sennit._native import Activation, DType
 from sennit.layers.linear import Linear, Residual
 from sennit.layers.mlp import Mlp
-from sennit.plan.formats import Array
-from sennit.plan.recorder import Recorder
-from sennit.plan.scope import Scope
+from sennit.program import ops
+from sennit.program.buffers import Buffer
+from sennit.program.formats import Activation, DType, Encoding, MatrixRows
+from sennit.program.recorder import Recorder
+from sennit.weights.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -38,56 +39,62 @@ class Experts:
         self._routing, self._activation, self._shared = routing, activation, shared
         # A rounded logit can change a token's experts, so the router is always fp32.
         parts = {"gate": routing.experts, **({"shared_expert_gate": 1} if gate_shared else {})}
-        self.entry = Linear.fused(scope, hidden, parts, dtype=DType.float32)
+        self.entry = Linear.fused(scope, hidden, parts, encoding=Encoding(DType.float32))
         self._bias = (
             scope.floats("gate.e_score_correction_bias", routing.experts) if routing.has_bias else None
         )
 
         weights, experts = scope.weights, scope / "experts"
-        dtype = weights.matrix_dtype(experts.name(f"0.{name}_proj.weight") for name in ("gate", "up", "down"))
-        self._up = weights.new_matrix(dtype, width, hidden, routing.experts, gated=True)
-        self._down = weights.new_matrix(dtype, hidden, width, routing.experts)
+        names = [experts.name(f"0.{name}_proj.weight") for name in ("gate", "up", "down")]
+        encoding = weights.matrix_encoding(names)
+        self._up = weights.new_matrix(encoding, width, hidden, routing.experts, gated=True)
+        self._down = weights.new_matrix(encoding, hidden, width, routing.experts)
         for index in range(routing.experts):
-            experts.rows(f"{index}.gate_proj.weight", width, self._up, group=index)
-            experts.rows(f"{index}.up_proj.weight", width, self._up, group=index, up=True)
-            experts.rows(f"{index}.down_proj.weight", hidden, self._down, group=index)
+            experts.rows(f"{index}.gate_proj.weight", width, MatrixRows(self._up, index))
+            experts.rows(f"{index}.up_proj.weight", width, MatrixRows(self._up, index, up=True))
+            experts.rows(f"{index}.down_proj.weight", hidden, MatrixRows(self._down, index))
 
-    def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:
+    def __call__(self, recorder: Recorder, x: Buffer, residual: Residual) -> None:
         routing, up, down = self._routing, self._up, self._down
-        logits, *shared_gate = self.entry.split(self.entry(plan, x))
-        rows = plan.max_rows * routing.top_k
-        inputs = plan.buffer(up.inputs, plan.input_dtype(up), rows=rows)
-        inner = plan.buffer(down.inputs, plan.input_dtype(down), rows=rows)
-        results = plan.buffer(down.outputs, rows=rows)
-        offsets = plan.buffer(routing.experts + 1, DType.int32, rows=1)
-        places, weights = plan.buffer(routing.top_k, DType.int32), plan.buffer(routing.top_k)
-        plan.op("route").route(
-            logits,
-            x,
-            inputs,
-            offsets,
-            places,
-            weights,
-            routing.sigmoid,
-            routing.renormalize,
-            routing.scale,
-            self._bias,
-            routing.groups,
-            routing.top_groups,
-            routing.weigh_inputs,
+        logits, *shared_gate = self.entry.split(self.entry(recorder, x))
+        rows = recorder.max_rows * routing.top_k
+        inputs = recorder.buffer(up.inputs, recorder.input_dtype(up), rows=rows)
+        inner = recorder.buffer(down.inputs, recorder.input_dtype(down), rows=rows)
+        results = recorder.buffer(down.outputs, rows=rows)
+        offsets = recorder.buffer(routing.experts + 1, DType.int32, rows=1)
+        places, weights = recorder.buffer(routing.top_k, DType.int32), recorder.buffer(routing.top_k)
+        recorder.add(
+            ops.Route(
+                logits,
+                x,
+                sorted=inputs,
+                offsets=offsets,
+                places=places,
+                weights=weights,
+                sigmoid=routing.sigmoid,
+                renormalize=routing.renormalize,
+                scale=routing.scale,
+                bias=self._bias,
+                groups=routing.groups,
+                top_groups=routing.top_groups,
+                weigh_inputs=routing.weigh_inputs,
+            )
         )
-        plan.op("experts").linear(inputs, up, inner, activation=self._activation, offsets=offsets)
-        plan.op("experts").linear(inner, down, results, offsets=offsets)
-        plan.op("route").combine(
-            results, places, None if routing.weigh_inputs else weights, residual.stream, residual.scale
+        recorder.add(
+            ops.Linear(inputs, up, inner, activation=self._activation, offsets=offsets, label="experts")
         )
-        plan.count_matmul(up, routing.top_k, x)
-        plan.count_matmul(down, routing.top_k)
+        recorder.add(ops.Linear(inner, down, results, offsets=offsets, label="experts"))
+        result_weights = None if routing.weigh_inputs else weights
+        recorder.add(ops.Combine(results, places, result_weights, residual.stream, residual.scale))
 
         if self._shared is not None and shared_gate:
             [gate] = shared_gate
-            plan.op("gate").map(gate, gate, Activation.sigmoid)
-            result = self._shared.down(plan, self._shared.expand(plan, x))
-            plan.op("gate").map(result, residual.stream, scale=residual.scale, factor=gate, accumulate=True)
+            recorder.add(ops.Map(gate, gate, Activation.sigmoid, label="gate"))
+            result = self._shared.down(recorder, self._shared.expand(recorder, x))
+            recorder.add(
+                ops.Map(
+                    result, residual.stream, scale=residual.scale, factor=gate, accumulate=True, label="gate"
+                )
+            )
         elif self._shared is not None:
-            self._shared(plan, x, residual)
+            self._shared(recorder, x, residual)

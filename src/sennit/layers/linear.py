@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from sennit._native import Activation, DType, Matrix
-from sennit.plan.formats import Array
-from sennit.plan.recorder import Recorder
-from sennit.plan.scope import Scope
+from sennit.program import ops
+from sennit.program.buffers import Buffer
+from sennit.program.formats import Activation, Array, Encoding, Matrix, MatrixRows
+from sennit.program.recorder import Recorder
+from sennit.weights.scope import Scope
 
 
 @dataclass(frozen=True)
 class Residual:
     """Where a block's branch adds its result, and with what factor."""
 
-    stream: Array
+    stream: Buffer
     scale: float = 1.0
 
 
@@ -37,29 +37,29 @@ class Linear:
         *,
         bias: bool | tuple[str, ...] = False,
         activation: Activation = Activation.none,
-        dtype: DType | None = None,
+        encoding: Encoding | None = None,
         num_precise: int = 0,
     ) -> Linear:
         """The named projections of one input, side by side.
 
-        `bias` may name the parts that have one. The last `num_precise` parts are never quantised.
+        `bias` may name the parts that have one. The last `num_precise` parts are never quantized.
         """
         weights, outputs = scope.weights, sum(parts.values())
         if num_precise and weights.precision.quantization:
             items = list(parts.items())
             large, small = dict(items[:-num_precise]), dict(items[-num_precise:])
-            dtype = weights.float_dtype(scope.name(f"{name}.weight") for name in small)
-            rest = cls.fused(scope, inputs, small, bias=bias, activation=activation, dtype=dtype)
+            encoding = weights.float_encoding(scope.name(f"{name}.weight") for name in small)
+            rest = cls.fused(scope, inputs, small, bias=bias, activation=activation, encoding=encoding)
             if not large:
                 return rest
             first_parts = cls.fused(scope, inputs, large, bias=bias, activation=activation)
             return replace(first_parts, widths=tuple(parts.values()), rest=rest)
-        dtype = dtype or weights.matrix_dtype(scope.name(f"{name}.weight") for name in parts)
-        matrix = weights.new_matrix(dtype, outputs, inputs)
+        encoding = encoding or weights.matrix_encoding(scope.name(f"{name}.weight") for name in parts)
+        matrix = weights.new_matrix(encoding, outputs, inputs)
         biases = weights.new_floats(outputs) if bias else None
         first = 0
         for name, width in parts.items():
-            scope.rows(f"{name}.weight", width, matrix, first=first)
+            scope.rows(f"{name}.weight", width, MatrixRows(matrix, first=first))
             if biases is not None and (isinstance(bias, bool) or name in bias):
                 scope.floats(f"{name}.bias", width, into=biases[first : first + width])
             first += width
@@ -71,40 +71,42 @@ class Linear:
     ) -> Linear:
         """activation(gate_proj(x)) * up_proj(x)"""
         weights, names = scope.weights, ("gate_proj", "up_proj")
-        dtype = weights.matrix_dtype(scope.name(f"{name}.weight") for name in names)
-        matrix = weights.new_matrix(dtype, width, inputs, gated=True)
+        encoding = weights.matrix_encoding(scope.name(f"{name}.weight") for name in names)
+        matrix = weights.new_matrix(encoding, width, inputs, gated=True)
         biases = weights.new_floats(2, width) if bias else None
         for half, name in enumerate(names):
-            scope.rows(f"{name}.weight", width, matrix, up=bool(half))
+            scope.rows(f"{name}.weight", width, MatrixRows(matrix, up=bool(half)))
             if biases is not None:
                 scope.floats(f"{name}.bias", width, into=biases[half])
         return cls(matrix, biases, activation)
 
-    def input_buffer(self, plan: Recorder) -> Array:
+    def input_buffer(self, recorder: Recorder) -> Buffer:
         """A buffer that this projection can read without a conversion."""
-        return plan.buffer(self.matrix.inputs, plan.input_dtype(self.matrix))
+        return recorder.buffer(self.matrix.inputs, recorder.input_dtype(self.matrix))
 
-    def __call__(self, plan: Recorder, x: Array, out: Array | None = None, scale: float = 1.0) -> Array:
-        out = plan.buffer(sum(self.widths) or self.matrix.outputs) if out is None else out
-        self._record(plan, x, out, scale, accumulate=False)
+    def __call__(
+        self, recorder: Recorder, x: Buffer, out: Buffer | None = None, scale: float = 1.0
+    ) -> Buffer:
+        out = recorder.buffer(sum(self.widths) or self.matrix.outputs) if out is None else out
+        self.record(recorder, x, out, scale, accumulate=False)
         return out
 
-    def add_to(self, plan: Recorder, x: Array, residual: Residual) -> None:
-        self._record(plan, x, residual.stream, residual.scale, accumulate=True)
+    def add_to(self, recorder: Recorder, x: Buffer, residual: Residual) -> None:
+        self.record(recorder, x, residual.stream, residual.scale, accumulate=True)
 
-    def split(self, out: Array) -> list[Array]:
-        edges = itertools.accumulate(self.widths, initial=0)
-        return [out[:, start:end] for start, end in itertools.pairwise(edges)]
+    def split(self, out: Buffer) -> list[Buffer]:
+        return out.split(self.widths)
 
-    def _record(self, plan: Recorder, x: Array, out: Array, scale: float, *, accumulate: bool) -> None:
+    def record(self, recorder: Recorder, x: Buffer, out: Buffer, scale: float, *, accumulate: bool) -> None:
         matrix = self.matrix
         if self.rest is not None:
-            self.rest._record(plan, x, out[:, matrix.outputs :], scale, accumulate=accumulate)
-            out = out[:, : matrix.outputs]
-        x = plan.cast(x, plan.input_dtype(matrix))
+            self.rest.record(recorder, x, out.columns(matrix.outputs), scale, accumulate=accumulate)
+            out = out.columns(0, matrix.outputs)
+        x = recorder.cast(x, recorder.input_dtype(matrix))
         label = f"linear {matrix.inputs} x {matrix.outputs * (1 + matrix.gated)}"
-        plan.op(label).linear(x, matrix, out, self.bias, self.activation, scale, accumulate)
-        plan.count_matmul(matrix, 1, x)
+        recorder.add(
+            ops.Linear(x, matrix, out, self.bias, self.activation, scale, accumulate=accumulate, label=label)
+        )
 
 
 class Embedding:
@@ -114,10 +116,10 @@ class Embedding:
         self.as_head = Linear.fused(scope, width, {name: count})
         self._scale = scale
 
-    def __call__(self, plan: Recorder) -> Array:
-        out = plan.buffer(self.as_head.matrix.inputs)
-        plan.op("embed").embed(self.as_head.matrix, out, self._scale)
+    def __call__(self, recorder: Recorder) -> Buffer:
+        out = recorder.buffer(self.as_head.matrix.inputs)
+        recorder.add(ops.Embed(self.as_head.matrix, out, self._scale))
         return out
 
-    def add_positions(self, plan: Recorder, hidden: Array) -> None:
-        plan.op("embed").embed(self.as_head.matrix, hidden, add_positions=True)
+    def add_positions(self, recorder: Recorder, hidden: Buffer) -> None:
+        recorder.add(ops.Embed(self.as_head.matrix, hidden, add_positions=True))

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sennit._native import Activation
 from sennit.checkpoint import Config
 from sennit.errors import CheckpointError
 from sennit.layers.linear import Linear, Residual
-from sennit.plan.formats import Array
-from sennit.plan.recorder import Recorder
-from sennit.plan.scope import Scope
+from sennit.program.buffers import Buffer
+from sennit.program.formats import Activation
+from sennit.program.recorder import Recorder
+from sennit.weights.scope import Scope
 
 _ACTIVATIONS = {
     "silu": Activation.silu,
@@ -48,8 +48,8 @@ class Mlp:
         up = Linear.fused(scope, hidden, {"up_proj": width}, bias=True, activation=activation)
         return cls(up, Linear.fused(scope, width, {"down_proj": hidden}, bias=True))
 
-    def expand(self, plan: Recorder, x: Array) -> Array:
-        return self.entry(plan, x, self.down.input_buffer(plan))
+    def expand(self, recorder: Recorder, x: Buffer) -> Buffer:
+        return self.entry(recorder, x, self.down.input_buffer(recorder))
 
-    def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:
-        self.down.add_to(plan, self.expand(plan, x), residual)
+    def __call__(self, recorder: Recorder, x: Buffer, residual: Residual) -> None:
+        self.down.add_to(recorder, self.expand(recorder, x), residual)

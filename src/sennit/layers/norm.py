@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sennit._native import Activation
-from sennit.plan.formats import Array
-from sennit.plan.recorder import Recorder
-from sennit.plan.scope import Scope
+from sennit.program import ops
+from sennit.program.buffers import Buffer
+from sennit.program.formats import Activation, Array
+from sennit.program.recorder import Recorder
+from sennit.weights.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -29,33 +30,30 @@ class Norm:
     def layer(cls, scope: Scope, width: int, epsilon: float) -> Norm:
         return cls(width, epsilon, scope.floats("weight", width), scope.floats("bias", width), center=True)
 
-    def __call__(self, plan: Recorder, x: Array, out: Array, *, accumulate: bool = False) -> Array:
-        plan.op("norm").norm(
-            x, out, self.weight, self.bias, self.width, self.epsilon, self.center, accumulate=accumulate
-        )
+    def __call__(self, recorder: Recorder, x: Buffer, out: Buffer, *, accumulate: bool = False) -> Buffer:
+        recorder.add(ops.Norm(x, out, **vars(self), accumulate=accumulate))
         return out
 
     def gated(
         self,
-        plan: Recorder,
-        x: Array,
-        out: Array,
-        gate: Array,
+        recorder: Recorder,
+        x: Buffer,
+        out: Buffer,
+        gate: Buffer,
         activation: Activation,
         *,
         gate_first: bool = False,
-    ) -> Array:
+    ) -> Buffer:
         """The norm times activation(gate), or with `gate_first` the norm of that product."""
-        plan.op("gated norm").norm(
-            x,
-            out,
-            self.weight,
-            self.bias,
-            self.width,
-            self.epsilon,
-            self.center,
-            gate,
-            activation,
-            gate_first,
+        recorder.add(
+            ops.Norm(
+                x,
+                out,
+                **vars(self),
+                gate=gate,
+                gate_activation=activation,
+                gate_first=gate_first,
+                label="gated norm",
+            )
         )
         return out

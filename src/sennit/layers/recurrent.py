@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sennit._native import Activation
 from sennit.cache.specs import StateSpec
 from sennit.errors import CheckpointError
 from sennit.layers.linear import Linear, Residual
 from sennit.layers.norm import Norm
-from sennit.plan.formats import Array
-from sennit.plan.recorder import Recorder
-from sennit.plan.scope import Scope
+from sennit.program import ops
+from sennit.program.buffers import Buffer
+from sennit.program.formats import Activation, Array
+from sennit.program.recorder import Recorder
+from sennit.weights.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -65,52 +66,44 @@ class _Recurrent:
             scope.floats(f"{name}.weight", taps.shape[1], 1, shape.taps, into=taps, convert=np.transpose)
         self._conv_bias = scope.floats("conv1d.bias", shape.channels) if conv_bias else None
         matrices = (shape.heads, shape.key_dim, shape.value_dim)
-        self._scan_floats = math.prod(matrices)
-        num_bytes = 4 * (self._scan_floats + (shape.taps - 1) * shape.channels)
-        self._layer = scope.cache.declare(StateSpec("recurrent", num_bytes, matrices))
+        scan_bytes = 4 * math.prod(matrices)
+        conv_bytes = 4 * (shape.taps - 1) * shape.channels
+        slot = scope.cache.declare(StateSpec("recurrent", scan_bytes + conv_bytes, matrices))
+        self._scan_states, self._conv_states = slot.split(scan_bytes)
 
-    def _convolve(self, plan: Recorder, x: Array) -> tuple[Array, Array]:
-        """Returns the result, and the states for the scan."""
-        states, out = plan.cache(self._layer).view(np.float32), plan.buffer(x.shape[1])
-        plan.op("convolution").convolve(
-            x,
-            out,
-            self._taps,
-            self._conv_bias,
-            self._shape.activation,
-            states[:, self._scan_floats :],
-            self._layer.track,
+    def _convolve(self, recorder: Recorder, x: Buffer) -> Buffer:
+        out = recorder.buffer(x.width)
+        recorder.add(
+            ops.Convolve(x, out, self._taps, self._conv_bias, self._shape.activation, self._conv_states)
         )
-        return out, states[:, : self._scan_floats]
+        return out
 
 
 class _DeltaRule(_Recurrent):
     _a_log: Array
     _dt_bias: Array
 
-    def _delta_rule(self, plan: Recorder, qkv: Array, gates: Array, betas: Array) -> Array:
+    def _delta_rule(self, recorder: Recorder, qkv: Buffer, gates: Buffer, betas: Buffer) -> Buffer:
         shape = self._shape
-        mixed, states = self._convolve(plan, qkv)
-        queries, keys, values = np.split(mixed, [shape.key_width, 2 * shape.key_width], axis=1)
-        out = plan.buffer(shape.value_width)
-        plan.op("delta rule").delta_rule(
-            queries,
-            keys,
-            values,
-            gates,
-            betas,
-            out,
-            states,
-            self._layer.track,
-            shape.key_heads,
-            shape.heads,
-            scale=shape.key_dim**-0.5,
-            normalize=True,
-            a_log=self._a_log,
-            dt_bias=self._dt_bias,
-            beta_range=1,
+        widths = shape.key_width, shape.key_width, shape.value_width
+        queries, keys, values = self._convolve(recorder, qkv).split(widths)
+        out = recorder.buffer(shape.value_width)
+        recorder.add(
+            ops.DeltaRule(
+                queries,
+                keys,
+                values,
+                gates=gates,
+                betas=betas,
+                out=out,
+                states=self._scan_states,
+                key_heads=shape.key_heads,
+                value_heads=shape.heads,
+                scale=shape.key_dim**-0.5,
+                a_log=self._a_log,
+                dt_bias=self._dt_bias,
+            )
         )
-        plan.work.flops += 7 * self._scan_floats
         return out
 
 
@@ -127,11 +120,13 @@ class GatedDeltaNet(_DeltaRule):
         self._norm = Norm.rms(scope / "norm", shape.value_dim, shape.epsilon)
         self._output = Linear.fused(scope, shape.value_width, {"out_proj": shape.hidden})
 
-    def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:
-        qkv, output_gate, betas, gates = self.entry.split(self.entry(plan, x))
-        mixed = plan.recur(self._delta_rule, qkv, gates, betas)
-        normed = self._norm.gated(plan, mixed, self._output.input_buffer(plan), output_gate, Activation.silu)
-        self._output.add_to(plan, normed, residual)
+    def __call__(self, recorder: Recorder, x: Buffer, residual: Residual) -> None:
+        qkv, output_gate, betas, gates = self.entry.split(self.entry(recorder, x))
+        mixed = recorder.recur(self._delta_rule, qkv, gates, betas)
+        normed = self._norm.gated(
+            recorder, mixed, self._output.input_buffer(recorder), output_gate, Activation.silu
+        )
+        self._output.add_to(recorder, normed, residual)
 
 
 class KimiDeltaAttention(_DeltaRule):
@@ -153,15 +148,16 @@ class KimiDeltaAttention(_DeltaRule):
         self._norm = Norm.rms(scope / "o_norm", shape.value_dim, shape.epsilon)
         self._output = Linear.fused(scope, width, {"o_proj": shape.hidden})
 
-    def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:
-        projected = self.entry(plan, x)
+    def __call__(self, recorder: Recorder, x: Buffer, residual: Residual) -> None:
+        projected = self.entry(recorder, x)
         *_, forget, keep, betas = self.entry.split(projected)
-        qkv, gates = projected[:, : self._shape.channels], self._forget_gate(plan, forget)
-        mixed = plan.recur(self._delta_rule, qkv, gates, betas)
-        out = self._output.input_buffer(plan)
+        qkv = projected.columns(0, self._shape.channels)
+        gates = self._forget_gate(recorder, forget)
+        mixed = recorder.recur(self._delta_rule, qkv, gates, betas)
+        out = self._output.input_buffer(recorder)
         self._output.add_to(
-            plan,
-            self._norm.gated(plan, mixed, out, self._output_gate(plan, keep), Activation.sigmoid),
+            recorder,
+            self._norm.gated(recorder, mixed, out, self._output_gate(recorder, keep), Activation.sigmoid),
             residual,
         )
 
@@ -192,34 +188,37 @@ class Mamba2(_Recurrent):
         self._norm = Norm(width // shape.key_heads, shape.epsilon, scope.floats("norm.weight", width))
         self._output = Linear.fused(scope, width, {"out_proj": shape.hidden}, bias=bias)
 
-    def __call__(self, plan: Recorder, x: Array, residual: Residual) -> None:
-        projected, dt = self.entry.split(self.entry(plan, x))
-        gate, xbc = np.split(projected, [self._shape.value_width], axis=1)
-        scanned = plan.recur(self._scan, xbc, dt)
-        out = self._output.input_buffer(plan)
+    def __call__(self, recorder: Recorder, x: Buffer, residual: Residual) -> None:
+        projected, dt = self.entry.split(self.entry(recorder, x))
+        gate, xbc = projected.split([self._shape.value_width, self._shape.channels])
+        scanned = recorder.recur(self._scan, xbc, dt)
+        out = self._output.input_buffer(recorder)
         self._output.add_to(
-            plan, self._norm.gated(plan, scanned, out, gate, Activation.silu, gate_first=True), residual
+            recorder,
+            self._norm.gated(recorder, scanned, out, gate, Activation.silu, gate_first=True),
+            residual,
         )
 
-    def _scan(self, plan: Recorder, xbc: Array, dt: Array) -> Array:
+    def _scan(self, recorder: Recorder, xbc: Buffer, dt: Buffer) -> Buffer:
         shape, width = self._shape, self._shape.value_width
-        mixed, states = self._convolve(plan, xbc)
-        values, b, c = np.split(mixed, [width, width + shape.key_width], axis=1)
+        values, b, c = self._convolve(recorder, xbc).split([width, shape.key_width, shape.key_width])
         a_log, dt_bias, skip = self._per_head
-        scanned = plan.buffer(width)
-        plan.op("mamba scan").mamba_scan(
-            values,
-            b,
-            c,
-            dt,
-            scanned,
-            states,
-            self._layer.track,
-            shape.key_heads,
-            a_log,
-            dt_bias,
-            skip,
-            *self._step_limits,
+        min_step, max_step = self._step_limits
+        scanned = recorder.buffer(width)
+        recorder.add(
+            ops.MambaScan(
+                values,
+                b=b,
+                c=c,
+                dt=dt,
+                out=scanned,
+                states=self._scan_states,
+                groups=shape.key_heads,
+                a_log=a_log,
+                dt_bias=dt_bias,
+                skip=skip,
+                min_step=min_step,
+                max_step=max_step,
+            )
         )
-        plan.work.flops += 5 * self._scan_floats
         return scanned

@@ -10,8 +10,10 @@ import numpy as np
 
 from sennit.checkpoint import Config
 from sennit.errors import CheckpointError
-from sennit.plan.formats import Array
-from sennit.plan.recorder import Recorder
+from sennit.program import ops
+from sennit.program.buffers import Buffer
+from sennit.program.formats import Array
+from sennit.program.recorder import Recorder
 
 _SHARED_KEYS = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
 
@@ -124,14 +126,14 @@ class Rotary:
             reach = min(_original_length(rope), rope.integer("max_position_embeddings"))
         return cls(frequencies.astype(np.float32), scale, head_dim, reach, interleaved)
 
-    def __call__(self, plan: Recorder, heads: Array) -> None:
+    def __call__(self, recorder: Recorder, heads: Buffer) -> None:
         """Rotate every head of `heads` in place."""
-        table = plan.shared(
+        table = recorder.shared(
             self,
             2 * len(self.frequencies),
-            lambda out: plan.op("rotary").rotary_table(self.frequencies, out, self.scale),
+            lambda out: recorder.add(ops.RotaryTable(self.frequencies, out, self.scale)),
         )
-        plan.op("rotary").rotate(heads, table, self.head_dim, self.interleaved)
+        recorder.add(ops.Rotate(heads, table, self.head_dim, interleaved=self.interleaved))
 
 
 @dataclass(frozen=True)
@@ -141,8 +143,8 @@ class Temperature:
     period: float
     scale: float
 
-    def __call__(self, plan: Recorder, queries: Array) -> None:
-        table = plan.shared(
-            self, 1, lambda out: plan.op("rotary").temperature_table(out, self.period, self.scale)
+    def __call__(self, recorder: Recorder, queries: Buffer) -> None:
+        table = recorder.shared(
+            self, 1, lambda out: recorder.add(ops.TemperatureTable(out, self.period, self.scale))
         )
-        plan.op("rotary").map(queries, queries, factor=table)
+        recorder.add(ops.Map(queries, queries, factor=table, label="rotary"))

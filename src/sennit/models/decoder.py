@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sennit._native import Activation
 from sennit.cache.specs import Window
 from sennit.checkpoint import Config, TensorSource, to_float32
 from sennit.errors import CheckpointError
@@ -17,9 +16,12 @@ from sennit.layers.linear import Embedding, Linear
 from sennit.layers.mlp import Mlp, read_activation
 from sennit.layers.norm import Norm
 from sennit.layers.rotary import Rotary
+from sennit.layers.taps import declare_taps
 from sennit.models.names import Named, unstack_experts
-from sennit.plan.recorder import Recorder
-from sennit.plan.scope import Scope
+from sennit.program import ops
+from sennit.program.formats import Activation
+from sennit.program.recorder import Recorder
+from sennit.weights.scope import Scope
 
 _MAX_LAYERS = 4096
 # Where a multimodal wrapper or a bare model keeps the language model's tensors.
@@ -144,7 +146,6 @@ class Decoder(ABC):
     def declare(self, root: Scope) -> None:
         """Build the layers, which declare their weights and their cache."""
         scope = root / "model"
-        root.cache.declare_taps(self.num_layers + 2, 4 * self.hidden_size)
         self._embedding = Embedding(
             scope, "embed_tokens", self.vocab_size, self.hidden_size, self.embedding_scale
         )
@@ -163,24 +164,30 @@ class Decoder(ABC):
         self._head = replace(
             head, bias=root.floats("lm_head.bias", self.vocab_size) if self.has_head_bias else None
         )
+        self.taps = declare_taps(root, self.num_layers, self.hidden_size)
 
-    def forward(self, plan: Recorder) -> None:
-        hidden = self._embedding(plan)
+    def forward(self, recorder: Recorder) -> None:
+        hidden = self._embedding(recorder)
         if self._positions is not None:
-            self._positions.add_positions(plan, hidden)
-        for block in self._blocks:
-            plan.tap(hidden)
+            self._positions.add_positions(recorder, hidden)
+        *block_taps, last_tap, normed_tap = self.taps
+        for block, tap in zip(self._blocks, block_taps, strict=True):
+            recorder.tap(tap, hidden)
             for branch in block:
-                with plan.temporaries():
-                    branch(plan, hidden)
-        plan.tap(hidden)
-        plan.tap(hidden, lambda x: self._final_norm(plan, x, plan.buffer(self.hidden_size)))
-        rows = plan.begin_head(hidden)
-        normed = self._final_norm(plan, rows, self._head.input_buffer(plan))
-        logits = self._head(plan, normed, scale=self.logit_scale)
+                with recorder.temporaries():
+                    branch(recorder, hidden)
+        recorder.tap(last_tap, hidden)
+        recorder.tap(
+            normed_tap, hidden, lambda x: self._final_norm(recorder, x, recorder.buffer(self.hidden_size))
+        )
+        rows = recorder.begin_head(hidden)
+        normed = self._final_norm(recorder, rows, self._head.input_buffer(recorder))
+        logits = self._head(recorder, normed, scale=self.logit_scale)
         if self.logit_cap:
-            plan.op("sample").map(logits, logits, Activation.tanh, 1 / self.logit_cap, self.logit_cap)
-        plan.op("sample").sample(logits)
+            recorder.add(
+                ops.Map(logits, logits, Activation.tanh, 1 / self.logit_cap, self.logit_cap, label="sample")
+            )
+        recorder.add(ops.Sample(logits))
 
 
 class PreNormDecoder(Decoder):

@@ -10,7 +10,7 @@ from sennit.layers.attention import Attention, Heads
 from sennit.layers.block import Branch, Layer
 from sennit.layers.rotary import Rotary, rope_parameters
 from sennit.models.decoder import PreNormDecoder
-from sennit.plan.scope import Scope
+from sennit.weights.scope import Scope
 
 
 class Gemma2(PreNormDecoder):

@@ -10,7 +10,7 @@ from sennit.layers.mlp import Mlp
 from sennit.layers.norm import Norm
 from sennit.models.decoder import PreNormDecoder
 from sennit.models.names import Named, split_rows
-from sennit.plan.scope import Scope
+from sennit.weights.scope import Scope
 
 _KEYS = {
     "hidden_size": "n_embd",

@@ -13,7 +13,7 @@ from sennit.layers.mlp import Mlp
 from sennit.layers.recurrent import Mamba2, StateShape
 from sennit.models.llama import Llama
 from sennit.models.names import Named, split_gated, split_rows
-from sennit.plan.scope import Scope
+from sennit.weights.scope import Scope
 
 
 class Granite(Llama):

@@ -12,7 +12,7 @@ from sennit.layers.mlp import Mlp
 from sennit.layers.recurrent import KimiDeltaAttention, StateShape
 from sennit.models.decoder import PreNormDecoder
 from sennit.models.names import Named, split_rows
-from sennit.plan.scope import Scope
+from sennit.weights.scope import Scope
 
 # The hub's config has switches for variants that were never published.
 _FIXED = {
@@ -50,11 +50,11 @@ class KimiLinear(PreNormDecoder):
         self.latent = LatentShape(
             hidden=self.hidden_size,
             heads=config.integer("num_attention_heads"),
-            rank=config.integer("kv_lora_rank"),
-            own_dim=config.integer("qk_nope_head_dim"),
-            shared_dim=config.integer("qk_rope_head_dim"),
-            value_dim=config.integer("v_head_dim"),
-            query_rank=config.integer("q_lora_rank", default=None),
+            kv_lora_rank=config.integer("kv_lora_rank"),
+            qk_nope_head_dim=config.integer("qk_nope_head_dim"),
+            qk_rope_head_dim=config.integer("qk_rope_head_dim"),
+            v_head_dim=config.integer("v_head_dim"),
+            q_lora_rank=config.integer("q_lora_rank", default=None),
         )
         self.is_full = self.layer_flags(
             "layer_types", ("full_attention",), ("linear_attention",), self._is_listed_as_full

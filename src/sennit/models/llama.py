@@ -8,7 +8,7 @@ from sennit.layers.attention import Attention, Heads
 from sennit.layers.block import Layer
 from sennit.layers.rotary import rope_parameters
 from sennit.models.decoder import PreNormDecoder
-from sennit.plan.scope import Scope
+from sennit.weights.scope import Scope
 
 
 class Llama(PreNormDecoder):

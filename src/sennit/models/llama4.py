@@ -14,7 +14,7 @@ from sennit.layers.norm import Norm
 from sennit.layers.rotary import Temperature, rope_parameters
 from sennit.models.decoder import PreNormDecoder
 from sennit.models.names import Named, unstack_experts
-from sennit.plan.scope import Scope
+from sennit.weights.scope import Scope
 
 
 class Llama4(PreNormDecoder):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from sennit.layers.attention import Attention
 from sennit.layers.block import Layer
 from sennit.models.llama import Llama
-from sennit.plan.scope import Scope
+from sennit.weights.scope import Scope
 
 
 class Mistral(Llama):

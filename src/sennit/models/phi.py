@@ -11,7 +11,7 @@ from sennit.layers.norm import Norm
 from sennit.models.llama import Llama
 from sennit.models.mistral import Mistral
 from sennit.models.names import Named, split_gated, split_rows
-from sennit.plan.scope import Scope
+from sennit.weights.scope import Scope
 
 
 class Phi2(Llama):

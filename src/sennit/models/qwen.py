@@ -10,7 +10,7 @@ from sennit.layers.attention import Attention
 from sennit.layers.block import Layer
 from sennit.layers.experts import Experts, Routing
 from sennit.models.llama import Llama
-from sennit.plan.scope import Scope
+from sennit.weights.scope import Scope
 
 
 class Qwen2(Llama):

@@ -12,7 +12,7 @@ from sennit.layers.recurrent import GatedDeltaNet, StateShape
 from sennit.models.llama import Llama
 from sennit.models.names import Named, split_rows
 from sennit.models.qwen import has_experts
-from sennit.plan.scope import Scope
+from sennit.weights.scope import Scope
 
 
 class Qwen35(Llama):

@@ -1,4 +1,4 @@
-"""ONNX decoders, lowered to Sennit's plan."""
+"""ONNX decoders, lowered to Sennit's programs."""
 
 import importlib.util
 

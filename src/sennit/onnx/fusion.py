@@ -5,9 +5,8 @@ Folding makes a new step and leaves the old one for any other reader, so it is a
 
 from dataclasses import replace
 
-from sennit._native import Activation
 from sennit.onnx.steps import Columns, Lookup, Map, Project, Step, Summand
-from sennit.plan.formats import Array
+from sennit.program.formats import Activation, Array
 
 
 def _open_projection(step: Step, *, activated: bool = False) -> Project | None:
@@ -65,7 +64,7 @@ def multiply(a: Step, b: Step) -> Step:
     _require_same_width(a, b)
     for first, second in ((a, b), (b, a)):
         gate, up = _open_projection(first, activated=True), _open_projection(second)
-        if gate and up and gate.x is up.x and gate.weight.block_dtype == up.weight.block_dtype:
+        if gate and up and gate.x is up.x and gate.weight.encoding == up.weight.encoding:
             return replace(gate, up=up.weight, up_bias=up.bias)
     if isinstance(a, Map) and _is_open_map(a):
         return replace(a, factor=b)

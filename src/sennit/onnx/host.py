@@ -10,7 +10,7 @@ from sennit.checkpoint.files import one_line
 from sennit.errors import CheckpointError, InvalidArgumentError, SennitError
 from sennit.onnx.graph import DTYPES, Graph, Node, type_name
 from sennit.onnx.support import Rules
-from sennit.plan.formats import Array
+from sennit.program.formats import Array
 
 HOST_RULES = Rules()
 _CAST_TYPES = tuple(TensorProto.DataType.Value(name.upper()) for name in DTYPES)

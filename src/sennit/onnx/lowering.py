@@ -14,7 +14,7 @@ from sennit.onnx.support import refuse_unsupported
 
 
 @dataclass(frozen=True)
-class Program:
+class LoweredGraph:
     host: Host
     steps: list[Step]
     results: dict[str, Step]  # the graph's outputs, other than the caches
@@ -33,8 +33,8 @@ class Program:
         return {step.tables: step.head_size for step in sorted(rotations, key=lambda step: -step.head_size)}
 
 
-def lower(graph: Graph) -> Program:
-    # Some ops have a rule in each table. The host's take more, so the plan's are checked again on use.
+def lower(graph: Graph) -> LoweredGraph:
+    # Some ops have a rule in each table. The host's take more, so the others are checked again on use.
     refuse_unsupported(graph, lambda op: HOST_RULES.get(op) or RULES.get(op))
     operands: dict[str, Operand] = {**graph.constants, **graph.inputs}
     host_nodes = []
@@ -63,7 +63,7 @@ def lower(graph: Graph) -> Program:
             f"the graph's output {min(strays)!r} is neither a row for each token nor a cache"
         )
     smallest = min(lookups, key=lambda step: step.table.outputs)
-    return Program(Host(graph, host_nodes), steps, results, smallest, layers, _pruned_head(steps))
+    return LoweredGraph(Host(graph, host_nodes), steps, results, smallest, layers, _pruned_head(steps))
 
 
 def _pruned_head(steps: list[Step]) -> list[Step]:

@@ -1,22 +1,17 @@
-"""The matrices of a graph, as floats or in quantised blocks, and packing them for the kernels."""
+"""The matrices of a graph, as floats or in quantized blocks, and packing them for the kernels."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import numpy as np
 
-from sennit._native import DType, Matrix
 from sennit.checkpoint import TensorSource, to_float32
+from sennit.checkpoint.tensor import QuantizedSource
 from sennit.onnx.graph import Constant
-from sennit.plan.blocks import Blocks
-from sennit.plan.formats import FLOAT_TYPES, Array
-from sennit.plan.packer import Packer
-from sennit.plan.weights import Weights
-
-_GROUP = 32  # inputs that share a scale in the kernels
-_SLICE_ROWS = 1024
+from sennit.program.formats import FLOAT_TYPES, Array, Blocks, DType, Encoding, Matrix, MatrixRows
+from sennit.program.limits import BLOCK_INPUTS
+from sennit.weights.weights import Weights
 
 
 def _unpack(packed: Array, bits: int) -> Array:
@@ -26,8 +21,8 @@ def _unpack(packed: Array, bits: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Quantized:
-    """weight = scale * (code - zero), with a scale and a zero for each block of a row."""
+class OnnxBlocks:
+    """ONNX's layout of weight = scale * (code - zero), with a scale and a zero for each block of a row."""
 
     codes: Constant
     scales: Constant
@@ -58,19 +53,23 @@ class Quantized:
     def fits_kernels(self) -> bool:
         has_whole_zeros = self.zeros is None or self.zeros.type == self.codes.type
         return (
-            self.bits in (4, 8) and has_whole_zeros and not (self.block_size % _GROUP or self.inputs % _GROUP)
+            self.bits in (4, 8)
+            and has_whole_zeros
+            and not (self.block_size % BLOCK_INPUTS or self.inputs % BLOCK_INPUTS)
         )
 
     def weight(self, *, stays_quantized: bool) -> "Weight":
         parts = [part.name for part in (self.codes, self.scales, self.zeros) if part is not None]
-        stays_quantized &= self.fits_kernels
-        name = f"{' '.join(parts)} {self.bits}x{self.block_size}{'' if stays_quantized else ' as floats'}"
-        values = TensorSource((self.outputs, self.inputs), np.dtype(np.float32), self._fetch)
-        return Weight(name, 0, self.outputs, values, self if stays_quantized else None)
+        name, shape = f"{' '.join(parts)} {self.bits}x{self.block_size}", (self.outputs, self.inputs)
+        if stays_quantized and self.fits_kernels:
+            encoding = Encoding(DType[f"int{self.bits}"], wide=True)
+            return Weight(name, 0, self.outputs, QuantizedSource.of_blocks(shape, encoding, self._blocks))
+        floats = TensorSource(shape, np.dtype(np.float32), self._fetch)
+        return Weight(f"{name} as floats", 0, self.outputs, floats)
 
-    def blocks(self, start: int, stop: int) -> Blocks:
+    def _blocks(self, start: int, stop: int) -> Blocks:
         codes, scales, zeros = self._read(start, stop)
-        spread = np.arange(self.inputs // _GROUP) * _GROUP // self.block_size
+        spread = np.arange(self.inputs // BLOCK_INPUTS) * BLOCK_INPUTS // self.block_size
         step = 8 if self.bits == 4 else 1  # the kernels count 4-bit zeros in eighths
         return Blocks(
             np.ascontiguousarray(codes[:, : self.inputs * self.bits // 8]),
@@ -118,8 +117,7 @@ class Weight:
     name: str
     first: int
     outputs: int
-    _whole: TensorSource = field(compare=False)  # floats, [all outputs, inputs]
-    quantized: Quantized | None = field(default=None, compare=False)
+    _whole: TensorSource = field(compare=False)  # [all outputs, inputs]
 
     @classmethod
     def of_rows(cls, constant: Constant) -> "Weight":
@@ -140,19 +138,12 @@ class Weight:
         return self._whole.narrow(self.first, self.first + self.outputs)
 
     @property
-    def block_dtype(self) -> DType | None:
-        return None if self.quantized is None else DType[f"int{self.quantized.bits}"]
+    def encoding(self) -> Encoding | None:
+        """Of its blocks, unless it is in floats."""
+        return self._whole.encoding if isinstance(self._whole, QuantizedSource) else None
 
     def narrow(self, first: int, outputs: int) -> "Weight":
         return replace(self, first=self.first + first, outputs=outputs)
-
-    def pack(self, source: TensorSource, packer: Packer, matrix: Matrix, up: bool) -> None:
-        if self.quantized is None:
-            packer.pack(source, matrix, up=up)
-            return
-        for row in range(0, self.outputs, _SLICE_ROWS):
-            span = self.first + row, self.first + min(row + _SLICE_ROWS, self.outputs)
-            packer.pack_blocks(self.quantized.blocks(*span), matrix, first=row, up=up)
 
 
 Parts = tuple[Weight, ...]  # of one packed matrix: a weight, or a gate's and then its up half's
@@ -169,10 +160,8 @@ def tensors_of(matrices: Iterable[Parts]) -> dict[str, TensorSource]:
 def declare_matrix(weights: Weights, parts: Parts) -> Matrix:
     names = [tensor_name(parts, half) for half in range(len(parts))]
     shape, is_gated = (parts[0].outputs, parts[0].inputs), len(parts) == 2
-    if (dtype := parts[0].block_dtype) is None:
-        matrix = weights.new_matrix(weights.matrix_dtype(names), *shape, gated=is_gated)
-    else:
-        matrix = weights.new_matrix(dtype, *shape, gated=is_gated, wide=True)
-    for half, part in enumerate(parts):
-        weights.declare(names[half], shape, matrix.dtype, partial(part.pack, matrix=matrix, up=bool(half)))
+    encoding = parts[0].encoding or weights.matrix_encoding(names)
+    matrix = weights.new_matrix(encoding, *shape, gated=is_gated)
+    for half, name in enumerate(names):
+        weights.declare_rows(name, shape[0], MatrixRows(matrix, up=bool(half)))
     return matrix

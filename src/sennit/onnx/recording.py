@@ -1,4 +1,4 @@
-"""Records steps as a plan. A buffer is reused, or updated in place, once its last reader has run."""
+"""Records steps as a program. A buffer is reused, or updated in place, once its last reader has run."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -7,12 +7,13 @@ from typing import Protocol
 
 import numpy as np
 
-from sennit._native import Matrix
 from sennit.layers.linear import Linear, Residual
 from sennit.onnx.matrices import Parts
 from sennit.onnx.steps import Attend, Columns, LastToken, Lookup, Map, Normalize, Project, Rotate, Step
-from sennit.plan.formats import Array
-from sennit.plan.recorder import Recorder
+from sennit.program import ops
+from sennit.program.buffers import Buffer
+from sennit.program.formats import Matrix
+from sennit.program.recorder import Recorder
 
 
 class Context(Protocol):
@@ -21,19 +22,21 @@ class Context(Protocol):
     @property
     def matrices(self) -> Mapping[Parts, Matrix]: ...
 
-    def rotary_rows(self, plan: Recorder, tables: tuple[str, str]) -> Array:
+    def rotary_rows(self, recorder: Recorder, tables: tuple[str, str]) -> Buffer:
         """A buffer that will hold [cos | sin] for each token."""
 
     def attend(
-        self, plan: Recorder, step: Attend, queries: Array, keys: Array, values: Array, out: Array
+        self, recorder: Recorder, step: Attend, queries: Buffer, keys: Buffer, values: Buffer, out: Buffer
     ) -> None: ...
 
 
 class Recording:
-    def __init__(self, plan: Recorder, context: Context, given: Mapping[Step, Array] | None = None) -> None:
-        self.buffers: dict[Step, Array] = dict(given or {})
-        self._plan, self._context = plan, context
-        self._spare: defaultdict[int, list[Array]] = defaultdict(list)
+    def __init__(
+        self, recorder: Recorder, context: Context, given: Mapping[Step, Buffer] | None = None
+    ) -> None:
+        self.buffers: dict[Step, Buffer] = dict(given or {})
+        self._recorder, self._context = recorder, context
+        self._spare: defaultdict[int, list[Buffer]] = defaultdict(list)
 
     def record(self, steps: Sequence[Step], kept: Collection[Step]) -> Iterator[Step]:
         """Yields each step once it is recorded. The buffers of `kept` hold their values to the end."""
@@ -42,7 +45,7 @@ class Recording:
             last_readers.pop(step.owner, None)
         for step in steps:
             if isinstance(step, Columns):
-                self.buffers[step] = self.buffers[step.x][:, step.first : step.first + step.width]
+                self.buffers[step] = self.buffers[step.x].columns(step.first, step.first + step.width)
             elif isinstance(step, LastToken):
                 self.buffers[step] = self.buffers[step.x]
             else:
@@ -53,10 +56,10 @@ class Recording:
                     out = self.buffers[base]
                 else:
                     spare = self._spare[step.width]
-                    out = spare.pop() if spare else self._plan.buffer(step.width)
+                    out = spare.pop() if spare else self._recorder.buffer(step.width)
                     if base is not None:
-                        self._plan.op("copy").map(self.buffers[base], out)
-                with self._plan.temporaries():
+                        self._recorder.add(ops.Map(self.buffers[base], out, label="copy"))
+                with self._recorder.temporaries():
                     self._record(step, out)
                 self.buffers[step] = out
                 for owner in finished:
@@ -64,50 +67,45 @@ class Recording:
             yield step
 
     @singledispatchmethod
-    def _record(self, step: Step, out: Array) -> None:
+    def _record(self, step: Step, out: Buffer) -> None:
         raise TypeError(f"{type(step).__name__} has no kernel")
 
     @_record.register
-    def _(self, step: Lookup, out: Array) -> None:
-        self._plan.op("embed").embed(self._context.matrices[step.parts], out, step.scale)
+    def _(self, step: Lookup, out: Buffer) -> None:
+        self._recorder.add(ops.Embed(self._context.matrices[step.parts], out, step.scale))
 
     @_record.register
-    def _(self, step: Project, out: Array) -> None:
+    def _(self, step: Project, out: Buffer) -> None:
         biases = [step.bias, step.up_bias][: len(step.parts)]
         filled = np.stack([np.zeros(step.width, np.float32) if bias is None else bias for bias in biases])
         has_bias = any(bias is not None for bias in biases)
         linear = Linear(self._context.matrices[step.parts], filled if has_bias else None, step.activation)
         if step.onto is None:
-            linear(self._plan, self.buffers[step.x], out, step.scale)
+            linear(self._recorder, self.buffers[step.x], out, step.scale)
         else:
-            linear.add_to(self._plan, self.buffers[step.x], Residual(out, step.scale))
+            linear.add_to(self._recorder, self.buffers[step.x], Residual(out, step.scale))
 
     @_record.register
-    def _(self, step: Normalize, out: Array) -> None:
-        step.norm(self._plan, self.buffers[step.x], out, accumulate=step.onto is not None)
+    def _(self, step: Normalize, out: Buffer) -> None:
+        step.norm(self._recorder, self.buffers[step.x], out, accumulate=step.onto is not None)
 
     @_record.register
-    def _(self, step: Map, out: Array) -> None:
+    def _(self, step: Map, out: Buffer) -> None:
         factor = None if step.factor is None else self.buffers[step.factor]
-        self._plan.op("map").map(
-            self.buffers[step.x],
-            out,
-            step.activation,
-            step.input_scale,
-            step.scale,
-            factor,
-            step.onto is not None,
+        x, accumulate = self.buffers[step.x], step.onto is not None
+        self._recorder.add(
+            ops.Map(x, out, step.activation, step.input_scale, step.scale, factor, accumulate=accumulate)
         )
 
     @_record.register
-    def _(self, step: Rotate, out: Array) -> None:
-        table = self._context.rotary_rows(self._plan, step.tables)
-        heads = out[:, : step.num_heads * step.head_size]
-        self._plan.op("rotary").rotate(heads, table, step.head_size, step.interleaved)
+    def _(self, step: Rotate, out: Buffer) -> None:
+        table = self._context.rotary_rows(self._recorder, step.tables)
+        heads = out.columns(0, step.num_heads * step.head_size)
+        self._recorder.add(ops.Rotate(heads, table, step.head_size, interleaved=step.interleaved))
 
     @_record.register
-    def _(self, step: Attend, out: Array) -> None:
+    def _(self, step: Attend, out: Buffer) -> None:
         buffers = self.buffers
         self._context.attend(
-            self._plan, step, buffers[step.queries], buffers[step.keys], buffers[step.values], out
+            self._recorder, step, buffers[step.queries], buffers[step.keys], buffers[step.values], out
         )

@@ -11,16 +11,15 @@ from typing import Any, TypeVar
 import numpy as np
 from onnx import TensorProto
 
-from sennit._native import Activation
 from sennit.checkpoint import to_float32
 from sennit.layers.norm import Norm
 from sennit.onnx import fusion
 from sennit.onnx.graph import Constant, Node, NodeArg
-from sennit.onnx.matrices import Quantized, Weight
+from sennit.onnx.matrices import OnnxBlocks, Weight
 from sennit.onnx.steps import Attend, Columns, LastToken, Lookup, Normalize, Project, Rotate, Step
 from sennit.onnx.support import ATTENTION, ATTENTION_ATTRIBUTES, Rules
 from sennit.ops.group_query import read_window
-from sennit.plan.formats import FLOAT_TYPES, Array
+from sennit.program.formats import FLOAT_TYPES, Activation, Array
 from sennit.validation import integer, number
 
 
@@ -169,7 +168,7 @@ def _gather_quantized(
     count, width = codes.shape
     width *= 8 // bits if codes.type == "uint8" else 1
     blocks = (count, width, bits, node.attributes.get("block_size", 128))
-    quantized = Quantized(codes, _as(Constant, scales), _optional(zeros), *blocks)
+    quantized = OnnxBlocks(codes, _as(Constant, scales), _optional(zeros), *blocks)
     return Lookup(width, quantized.weight(stays_quantized=True), _as(NodeArg, ids).name)
 
 
@@ -200,7 +199,7 @@ def _matmul_quantized(
     """The kernels round activations to 8 bits, which only accuracy level 4 allows."""
     settings = {"bits": 4, "accuracy_level": 0, **node.attributes}
     blocks = (settings[name] for name in ("N", "K", "bits", "block_size"))
-    quantized = Quantized(_as(Constant, codes), _as(Constant, scales), _optional(zeros), *blocks)
+    quantized = OnnxBlocks(_as(Constant, codes), _as(Constant, scales), _optional(zeros), *blocks)
     return _project(x, quantized.weight(stays_quantized=settings["accuracy_level"] == 4), bias)
 
 

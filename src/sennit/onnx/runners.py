@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sennit import _native, system
-from sennit._native import DType, PageLayout, ThreadPool
+from sennit.backends.cpu import CpuBackend
 from sennit.errors import CheckpointError, InvalidArgumentError
-from sennit.layers.attention import PARTIAL_FLOATS
 from sennit.onnx.graph import Graph
 from sennit.onnx.host import HOST_RULES, Host
 from sennit.onnx.lowering import lower
@@ -19,9 +17,13 @@ from sennit.onnx.support import ATTENTION, ATTENTION_ATTRIBUTES, ATTENTION_OPTIO
 from sennit.ops import group_query_attention
 from sennit.ops.bound import BoundBuffer, Lengths, Span, rotary_tables
 from sennit.ops.runtime import on_pool
-from sennit.plan.formats import FLOAT_TYPES, Array, Precision
-from sennit.plan.recorder import Recorder
-from sennit.plan.weights import Weights
+from sennit.program import ops
+from sennit.program.buffers import Bound, Buffer
+from sennit.program.formats import FLOAT_TYPES, Array, DType, PageLayout, Precision, Window
+from sennit.program.protocols import Backend, Executor
+from sennit.program.recorder import Recorder
+from sennit.program.step import StepInput
+from sennit.weights.weights import Weights
 
 Tensors = Mapping[str, Array]
 _QUERY_SEQLENS = 16
@@ -36,7 +38,7 @@ class AttentionRunner:
         nodes = [node for node in graph.nodes if node.op == ATTENTION]
         return len(nodes) == 1 and nodes[0].input(0) in graph.inputs
 
-    def __init__(self, graph: Graph, pool: ThreadPool) -> None:
+    def __init__(self, graph: Graph, backend: CpuBackend) -> None:
         refuse_unsupported(graph, {**HOST_RULES, ATTENTION: _ATTENTION_RULE}.get)
         [self._node] = [node for node in graph.nodes if node.op == ATTENTION]
         others = [node for node in graph.nodes if node is not self._node]
@@ -50,7 +52,7 @@ class AttentionRunner:
             raise CheckpointError(
                 "the GroupQueryAttention node lacks seqlens_k or total_sequence_length; give it inputs 5 and 6"
             )
-        self._host, self._pool = Host(graph, others), pool
+        self._host, self._pool = Host(graph, others), backend.thread_pool
 
     def run(self, names: Sequence[str], feeds: Tensors, in_place: bool) -> Tensors:
         node, values = self._node, self._host.evaluate(feeds)
@@ -75,12 +77,6 @@ class _Piece:
     rows: slice
 
 
-@dataclass(frozen=True)
-class _Stage:
-    plan: _native.Plan
-    buffers: Mapping[Step, Array]
-
-
 def _steps(spans: Sequence[Span], max_tokens: int) -> Iterator[list[_Piece]]:
     pieces, used = [], 0
     for span in spans:
@@ -97,70 +93,60 @@ def _steps(spans: Sequence[Span], max_tokens: int) -> Iterator[list[_Piece]]:
 
 
 class DecoderRunner:
-    """The plan is recorded once. Each call binds its own caches, and replays it for each chunk of tokens."""
+    """Its programs are compiled once. Each call binds its own caches, and runs a step for each chunk of tokens."""
 
-    def __init__(self, graph: Graph, pool: ThreadPool, max_tokens: int) -> None:
-        self._graph, self._pool, self._max_tokens = graph, pool, max_tokens
-        self._program = program = lower(graph)
-        self._head_sizes = program.rotary_head_sizes
-        if len({layer.node.inputs[5:7] for layer in program.layers}) > 1:
+    def __init__(self, graph: Graph, backend: Backend, max_tokens: int) -> None:
+        self._graph, self._backend, self._max_tokens = graph, backend, max_tokens
+        self._lowered = lowered = lower(graph)
+        self._head_sizes = lowered.rotary_head_sizes
+        if len({layer.node.inputs[5:7] for layer in lowered.layers}) > 1:
             raise CheckpointError("the graph's layers take different lengths; expected one seqlens_k for all")
-        tensors = tensors_of(program.matrices)
+        tensors = tensors_of(lowered.matrices)
         precision = Precision(DType.float32, DType.float32, as_stored=True)
-        weights = Weights(_native.select_kernels(), precision, tensors)
-        self.matrices = {parts: declare_matrix(weights, parts) for parts in program.matrices}
-        if weights.num_bytes > (available := system.available_memory()):
+        weights = Weights(backend, precision, tensors)
+        self.matrices = {parts: declare_matrix(weights, parts) for parts in lowered.matrices}
+        if weights.num_bytes > (available := backend.available_memory()):
             raise CheckpointError(f"the weights need {weights.num_bytes} bytes and {available} are available")
-        self._rotary_rows: dict[tuple[str, str], Array] = {}
-        head = program.pruned_head
-        body = program.steps[: len(program.steps) - len(head) + bool(head)]
-        self._body = self._record(weights.kernels, [], body)
-        self._head = self._record(weights.kernels, head[:1], head[1:]) if head else None
-        weights.load(tensors, pool)
+        head = lowered.pruned_head
+        body = lowered.steps[: len(lowered.steps) - len(head) + bool(head)]
+        self._body = self._compile([], body)
+        self._head = self._compile(head[:1], head[1:]) if head else None
+        weights.load(tensors)
 
-    def _record(self, kernels: _native.Kernels, given: list[Step], steps: list[Step]) -> _Stage:
-        recorder = Recorder(kernels, self._max_tokens, [], np.empty((0, 0), np.uint8))
-        recording = Recording(recorder, self, {step: recorder.buffer(step.width) for step in given})
-        list(recording.record(steps, [*self._program.results.values(), *self._program.pruned_head[:1]]))
-        return _Stage(recorder.plan, recording.buffers)
+    def _compile(self, given: list[Step], steps: list[Step]) -> Executor:
+        """The program's inputs and outputs are named by their steps."""
+        recorder = Recorder(self._backend, self._max_tokens)
+        recording = Recording(recorder, self, {step: recorder.input(step, step.width) for step in given})
+        kept = [*self._lowered.results.values(), *self._lowered.pruned_head[:1]]
+        list(recording.record(steps, kept))
+        recorder.outputs.update({step: recording.buffers[step] for step in kept if step in recording.buffers})
+        return self._backend.compile(recorder.program())
 
-    def rotary_rows(self, plan: Recorder, tables: tuple[str, str]) -> Array:
-        width = 2 * self._program.host.table_width(tables[0])
-        return self._rotary_rows.setdefault(tables, plan.shared(tables, width, lambda _: None))
+    def rotary_rows(self, recorder: Recorder, tables: tuple[str, str]) -> Buffer:
+        return recorder.input(tables, 2 * self._lowered.host.table_width(tables[0]))
 
     def attend(
-        self, plan: Recorder, step: Attend, queries: Array, keys: Array, values: Array, out: Array
+        self, recorder: Recorder, step: Attend, queries: Buffer, keys: Buffer, values: Buffer, out: Buffer
     ) -> None:
         heads, size = step.head_shape
-        layout = PageLayout(plan.kernels, FLOAT_TYPES[self._cache_dtype(step)], heads, size, size)
-        track, window = self._program.layers.index(step), _native.Window(step.window)
-        plan.op("write cache").write_cache(keys, values, None, layout, track)
-        plan.op("attention").attention(
-            queries,
-            out,
-            None,
-            layout,
-            track,
-            step.scale,
-            window,
-            step.softcap,
-            sinks=step.sinks,
-            partials=plan.workspace(PARTIAL_FLOATS),
-        )
+        layout = PageLayout(FLOAT_TYPES[self._cache_dtype(step)], heads, size, size)
+        pages, window = Bound(self._lowered.layers.index(step)), Window(step.window)
+        recorder.add(ops.WriteCache(keys, values, pages, layout))
+        recorder.add(ops.Attention(queries, out, pages, layout, step.scale, window, step.softcap, step.sinks))
 
     def run(self, names: Sequence[str], feeds: Tensors, in_place: bool) -> Tensors:
-        program, values = self._program, self._program.host.evaluate(feeds)
+        lowered, values = self._lowered, self._lowered.host.evaluate(feeds)
         ids = self._token_ids(feeds)
-        lengths = Lengths.read(ids.shape, *(values[name] for name in program.layers[0].node.inputs[5:7]))
+        lengths = Lengths.read(ids.shape, *(values[name] for name in lowered.layers[0].node.inputs[5:7]))
         tables = {
             pair: rotary_tables(values[pair[0]], values[pair[1]], size, max(lengths.total, lengths.longest))
             for pair, size in self._head_sizes.items()
         }
-        caches = [self._cache(layer, feeds, lengths, in_place) for layer in program.layers]
+        caches = [self._cache(layer, feeds, lengths, in_place) for layer in lowered.layers]
         buffers = [buffer for pair in caches for buffer in pair]
         BoundBuffer.require_separate(buffers)
-        wanted = {name: step for name, step in program.results.items() if name in names}
-        pruned = {name: step for name, step in wanted.items() if step in program.pruned_head}
+        wanted = {name: step for name, step in lowered.results.items() if name in names}
+        pruned = {name: step for name, step in wanted.items() if step in lowered.pruned_head}
         outputs = {
             name: np.zeros(
                 (len(ids), 1 if name in pruned else ids.shape[1], step.width), self._graph.outputs[name].dtype
@@ -171,44 +157,53 @@ class DecoderRunner:
         for buffer in buffers:
             buffer.open()
         for pieces in _steps(lengths.spans, self._max_tokens):
-            batch = _native.Batch()
-            for piece in pieces:
-                span = piece.span
-                batch.add_sequence(ids[span.row, piece.columns].tolist(), span.start, [])
-                for keys, cached_values in caches:
-                    batch.bind(keys.rows(span.row), cached_values.rows(span.row))
-                for pair, halves in tables.items():
-                    self._rotary_rows[pair][piece.rows] = np.hstack(
-                        [half[span.start : span.end] for half in halves]
-                    )
-            self._body.plan.run(self._pool, batch)
+            self._run_body(pieces, ids, caches, tables)
             for name in wanted.keys() - pruned.keys():
+                rows = self._body.read(wanted[name], pieces[-1].rows.stop)
                 for piece in pieces:
-                    outputs[name][piece.span.row, piece.columns] = self._body.buffers[wanted[name]][
-                        piece.rows
-                    ]
+                    outputs[name][piece.span.row, piece.columns] = rows[piece.rows]
             finished = [piece for piece in pieces if piece.span.end == lengths.spans[piece.span.row].end]
             if pruned and finished:
-                results = self._run_head([piece.rows.stop - 1 for piece in finished])
+                head = self._run_head([piece.rows.stop - 1 for piece in finished])
                 for name, step in pruned.items():
-                    outputs[name][[piece.span.row for piece in finished], 0] = results[step][: len(finished)]
+                    outputs[name][[piece.span.row for piece in finished], 0] = head.read(step, len(finished))
         for buffer in buffers:
             buffer.close()
-        for layer, cache in zip(program.layers, caches, strict=True):
+        for layer, cache in zip(lowered.layers, caches, strict=True):
             outputs.update(zip(layer.node.outputs[1:], (buffer.present for buffer in cache), strict=False))
         return outputs
 
-    def _run_head(self, rows: list[int]) -> Mapping[Step, Array]:
+    def _run_body(
+        self,
+        pieces: list[_Piece],
+        ids: Array,
+        caches: list[list[BoundBuffer]],
+        tables: Mapping[tuple[str, str], tuple[Array, Array]],
+    ) -> None:
+        step = StepInput.empty()
+        for seat, piece in enumerate(pieces):
+            row = piece.span.row
+            step.add_arrival(seat, {})
+            step.add_sequence(seat, ids[row, piece.columns].tolist(), piece.span.start)
+            step.bindings.append([(keys.rows(row), values.rows(row)) for keys, values in caches])
+        positions = np.concatenate([np.arange(piece.span.start, piece.span.end) for piece in pieces])
+        for names, (cos, sin) in tables.items():
+            self._body.write(names, np.hstack([cos[positions], sin[positions]]))
+        self._body.run(step)
+
+    def _run_head(self, rows: list[int]) -> Executor:
         """The pruned head, on these rows of the step that has just run."""
         assert self._head is not None
-        start, batch = self._program.pruned_head[0], _native.Batch()
-        self._head.buffers[start][: len(rows)] = self._body.buffers[start][rows]
-        batch.add_sequence([0] * len(rows), 0, [])
-        self._head.plan.run(self._pool, batch)
-        return self._head.buffers
+        start = self._lowered.pruned_head[0]
+        self._head.write(start, self._body.read(start, rows[-1] + 1)[rows])
+        step = StepInput.empty()
+        step.add_arrival(0, {})
+        step.add_sequence(0, [0] * len(rows), 0)
+        self._head.run(step)
+        return self._head
 
     def _token_ids(self, feeds: Tensors) -> Array:
-        name, count = self._program.lookup.ids, self._program.lookup.table.outputs
+        name, count = self._lowered.lookup.ids, self._lowered.lookup.table.outputs
         ids = feeds[name]
         if ids.ndim != 2 or not ids.size or ids.dtype.kind != "i":
             raise InvalidArgumentError(

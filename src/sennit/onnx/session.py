@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from sennit import _native, system
 from sennit import validation as check
+from sennit.backends.cpu import CpuBackend
 from sennit.errors import CheckpointError, InvalidArgumentError, SennitError
 from sennit.onnx.graph import NodeArg, read_graph
 from sennit.onnx.runners import AttentionRunner, DecoderRunner
-from sennit.plan.formats import Array
-from sennit.plan.recorder import MAX_STEP_TOKENS
+from sennit.program.formats import Array
+from sennit.program.limits import MAX_STEP_TOKENS, MAX_THREADS
 
 _PROVIDER = "CPUExecutionProvider"
 
@@ -38,14 +38,16 @@ class InferenceSession:
         if providers and _PROVIDER not in [p[0] if isinstance(p, list | tuple) else p for p in providers]:
             raise check.refuse("providers", providers, f"a list that has {_PROVIDER}")
         if threads is None:
-            threads = getattr(sess_options, "intra_op_num_threads", 0) or system.default_threads()
-        pool = _native.ThreadPool(check.integer("threads", threads, 1, _native.MAX_THREADS))
+            threads = getattr(sess_options, "intra_op_num_threads", 0) or None
+        backend = CpuBackend(None if threads is None else check.integer("threads", threads, 1, MAX_THREADS))
         max_tokens = check.integer("max_num_batched_tokens", max_num_batched_tokens, 1, MAX_STEP_TOKENS)
         graph = read_graph(path_or_bytes)
         self._inputs, self._outputs, self._lock = graph.inputs, graph.outputs, threading.Lock()
         try:
             is_lone = AttentionRunner.accepts(graph)
-            self._runner = AttentionRunner(graph, pool) if is_lone else DecoderRunner(graph, pool, max_tokens)
+            self._runner = (
+                AttentionRunner(graph, backend) if is_lone else DecoderRunner(graph, backend, max_tokens)
+            )
         except SennitError:
             raise
         except ValueError as error:  # the kernels' own limits

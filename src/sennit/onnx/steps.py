@@ -5,11 +5,10 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, field
 
-from sennit._native import Activation
 from sennit.layers.norm import Norm
 from sennit.onnx.graph import Node
 from sennit.onnx.matrices import Parts, Weight
-from sennit.plan.formats import Array
+from sennit.program.formats import Activation, Array
 
 _serials = itertools.count()
 

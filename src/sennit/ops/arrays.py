@@ -8,7 +8,7 @@ import numpy as np
 
 from sennit.checkpoint.files import one_line
 from sennit.errors import InvalidArgumentError
-from sennit.plan.formats import Array
+from sennit.program.formats import Array
 from sennit.validation import refuse
 
 Tensor = Any  # a NumPy array, or a CPU tensor that speaks DLPack

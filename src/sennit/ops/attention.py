@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import numpy as np
 
 from sennit import _native
-from sennit.cache.specs import count_pages
+from sennit.backends.cpu.memory import new_partials
 from sennit.errors import InvalidArgumentError
-from sennit.layers.attention import PARTIAL_FLOATS
 from sennit.ops.arrays import Tensor, floats, indices, like, rows
 from sennit.ops.runtime import one_step
-from sennit.plan.formats import Array
+from sennit.program.formats import Array
+from sennit.program.limits import count_pages
 from sennit.validation import choice, flag, integer, number, refuse
 
 MAX_HEAD_SIZE = 1024
@@ -140,9 +140,9 @@ def per_head(name: str, value: Tensor | None, heads: int) -> Array | None:
 
 
 def partials() -> Array:
-    """The calling thread's room for split-KV. Only the part that is used costs memory."""
+    """The calling thread's room for split-KV."""
     if not hasattr(_local, "partials"):
-        _local.partials = _native.Memory(4 * PARTIAL_FLOATS, False).view().view(np.float32)
+        _local.partials = new_partials()
     room: Array = _local.partials
     return room
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from sennit.errors import InvalidArgumentError
 from sennit.ops.arrays import Shape, Tensor, floats, indices
-from sennit.plan.formats import Array
+from sennit.program.formats import Array
 from sennit.validation import integer, refuse
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from sennit.errors import InvalidArgumentError
 from sennit.ops.arrays import Tensor, indices, like
-from sennit.plan.formats import Array
+from sennit.program.formats import Array
 from sennit.validation import MAX_COUNT, integer, refuse
 
 

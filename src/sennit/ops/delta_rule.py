@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sennit.cache.holdings import NO_UNIT
 from sennit.errors import InvalidArgumentError
 from sennit.ops.arrays import Tensor, floats, like, rows
 from sennit.ops.chunks import check_chunk_indices, sequence_lengths
 from sennit.ops.runtime import one_step
-from sennit.plan.formats import Array
+from sennit.program.formats import Array
+from sennit.program.step import NO_UNIT, state_table
 from sennit.validation import choice, integer, number, refuse
 
 
@@ -200,7 +200,7 @@ class _States:
         self, initial: Array | None, shape: tuple[int, ...], lengths: list[int], chunk_size: int
     ) -> tuple[Array, list[list[int]]]:
         """The kernel's slots, one per sequence and then one per chunk, and each sequence's table of them."""
-        tables = [[NO_UNIT if initial is None else index] for index in range(len(lengths))]
+        stores: list[list[tuple[int, int]]] = [[] for _ in lengths]
         chunks = [
             (index, offset)
             for index, length in enumerate(lengths if self.want_intermediate else ())
@@ -209,15 +209,16 @@ class _States:
         slots = np.empty((len(lengths) + len(chunks), *shape[1:]), np.float32)
         for slot, (index, offset) in enumerate(chunks, len(lengths)):
             if offset:
-                tables[index] += offset, slot
+                stores[index].append((offset, slot))
             else:
                 slots[slot] = 0 if initial is None else initial[index]
         for index, length in enumerate(lengths if self.want_final else ()):
             if length:
-                tables[index] += length, index
+                stores[index].append((length, index))
             else:
                 slots[index] = 0 if initial is None else initial[index]
-        return slots, tables
+        sources = [NO_UNIT if initial is None else index for index in range(len(lengths))]
+        return slots, list(map(state_table, sources, stores))
 
 
 def _delta_rule(

@@ -3,12 +3,13 @@
 import numpy as np
 
 from sennit import _native
+from sennit.backends.cpu.lowering import native_dtype
 from sennit.errors import InvalidArgumentError
 from sennit.ops.arrays import Tensor, floats, indices, like, rows
 from sennit.ops.attention import MAX_HEAD_SIZE, MAX_HEADS, partials, per_head
 from sennit.ops.bound import BoundBuffer, Lengths, rotary_tables
 from sennit.ops.runtime import one_step
-from sennit.plan.formats import FLOAT_TYPES, Array
+from sennit.program.formats import FLOAT_TYPES, Array
 from sennit.validation import choice, integer, number, refuse
 
 
@@ -86,7 +87,7 @@ def group_query_attention(
                 plan.rotate(both, table, head_size, bool(rotary_interleaved))
                 queries, keys = both[:, : out.shape[1]], both[:, out.shape[1] :]
             layout = _native.PageLayout(
-                _native.select_kernels(), FLOAT_TYPES[dtype], kv_heads, head_size, head_size
+                _native.select_kernels(), native_dtype(FLOAT_TYPES[dtype]), kv_heads, head_size, head_size
             )
             plan.write_cache(keys, values, None, layout, 0)
             plan.attention(queries, out, None, layout, 0, *scoring, sinks=sinks, partials=partials())

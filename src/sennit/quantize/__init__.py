@@ -1,4 +1,4 @@
-"""Saving a quantised model, and measuring what quantising cost it."""
+"""Saving a quantized model, and measuring what quantizing cost it."""
 
 from sennit.quantize.quality import Agreement, measure_agreement, read_sample
 from sennit.quantize.save import save_quantized

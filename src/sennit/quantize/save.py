@@ -14,18 +14,15 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from sennit import system
 from sennit import validation as check
-from sennit._native import ThreadPool
 from sennit.checkpoint import BFLOAT16, Checkpoint, TensorSource, hub, read_json
 from sennit.checkpoint.export import ExportConfig
 from sennit.checkpoint.files import one_line
 from sennit.checkpoint.quantized import MANIFEST_FILE, SavedQuantization, checksum
-from sennit.engine.loader import prepare
-from sennit.engine.options import EngineOptions
 from sennit.errors import CheckpointError, InvalidArgumentError
-from sennit.plan.blocks import Blocks
-from sennit.plan.formats import Array
+from sennit.load.loader import prepare
+from sennit.options import EngineOptions
+from sennit.program.formats import Array, Blocks
 
 # A shard is in memory until it is written. It ends with the tensor that takes it past this size.
 SHARD_BYTES = 128 << 20
@@ -55,7 +52,7 @@ def save_quantized(
         _write_json(config, read_json(config) | {"quantization_config": section})
 
         writer = _Writer(folder, has_zeros=quantization == "int4")
-        for name, slices in weights.quantize(tensors, ThreadPool(threads or system.default_threads())):
+        for name, slices in weights.quantize(tensors):
             writer.add(name, tensors[name], slices)
         return writer.finish()
 

@@ -7,16 +7,18 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from sennit import validation as check
+from sennit.cache.static import StaticCache
 from sennit.checkpoint import Config
 from sennit.checkpoint.live import Module, is_module, live_tensors, unwrap
-from sennit.engine.loader import LoadedModel, load_model
-from sennit.engine.options import EngineOptions
+from sennit.engine.prompts import PromptChecks
 from sennit.engine.request import make_sampler
 from sennit.errors import GenerationError, InvalidArgumentError
-from sennit.plan.recorder import MAX_STEP_TOKENS
+from sennit.load.loader import LoadedModel, load_model
+from sennit.options import EngineOptions
+from sennit.program.limits import MAX_STEP_TOKENS
 from sennit.rollout.batches import PaddedPrompts, deepspeed_types, read_sampling
-from sennit.rollout.cache import StaticCache
 from sennit.rollout.waves import Completion, RolloutStats, Waves
+from sennit.text import end_token_ids
 
 
 class Rollout:
@@ -69,7 +71,14 @@ class Rollout:
             end_tokens = self._end_tokens(model.decoder.vocab_size)
             first_index = check.integer("num_calls", self.num_calls, 0, 2**32 - 1) << 32
             completions = waves.run(
-                lambda row: make_sampler(params, rows[row], seed, first_index + row, end_tokens)
+                lambda row: make_sampler(
+                    params,
+                    rows[row],
+                    num_prompt_tokens=len(rows[row]),
+                    seed=seed,
+                    sample_index=first_index + row,
+                    end_tokens=end_tokens,
+                )
             )
             self.num_calls += 1
             self.stats = waves.stats
@@ -112,14 +121,13 @@ class Rollout:
     def _sync(self, model: LoadedModel) -> None:
         tensors = model.checked_update(self._module)
         self._is_half_synced = True  # Ctrl-C can land between two tensors
-        model.weights.load(tensors, model.runner.pool)
+        model.update(tensors)
         self._is_half_synced = False
 
     def _end_tokens(self, vocab_size: int) -> frozenset[int]:
         """Read at each call, since trainers add to them after the model is built."""
         listed = getattr(getattr(unwrap(self._module), "generation_config", None), "eos_token_id", None)
-        ids = [self._tokenizer.eos_token_id, *(listed if isinstance(listed, list | tuple) else [listed])]
-        return frozenset(token for token in ids if token is not None and 0 <= token < vocab_size)
+        return end_token_ids({"the model's generation_config": listed}, self._tokenizer, vocab_size)
 
 
 def parse_options(options: dict[str, Any]) -> EngineOptions:
@@ -145,20 +153,10 @@ def _check_prompts(prompts: Any, max_new_tokens: int, model: LoadedModel) -> lis
     prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
     if not isinstance(prompts, list | tuple) or not prompts:
         raise check.refuse("prompts", prompts, "a list of at least one prompt")
-    limits, vocab_size = model.limits, model.decoder.vocab_size
-    checked = []
+    checks, checked = PromptChecks(model.decoder.vocab_size, model.limits), []
     for index, prompt in enumerate(prompts):
         name = f"prompt {index}"
-        tokens = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(tokens, list | tuple):
-            raise check.refuse(name, prompt, "a list of token ids")
-        if not tokens:
-            raise InvalidArgumentError(f"{name} is empty; expected at least one token")
-        if len(tokens) + max_new_tokens > limits.max_model_len:
-            advice = "raise cache_memory" if limits.is_bound_by_budget else "shorten the prompt"
-            raise InvalidArgumentError(
-                f"{name} has {len(tokens)} tokens and max_new_tokens is {max_new_tokens}, but the context is "
-                f"{limits.max_model_len}; lower max_new_tokens or {advice}"
-            )
-        checked.append([check.integer(f"a token of {name}", token, 0, vocab_size - 1) for token in tokens])
+        tokens = checks.token_ids(prompt, name)
+        checks.require_room(len(tokens), max_new_tokens, f"max_new_tokens={max_new_tokens}", name)
+        checked.append(tokens)
     return checked

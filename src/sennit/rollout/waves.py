@@ -1,16 +1,15 @@
-"""Samples rows in waves that fit the static cache: reserve, prefill each prompt once, decode natively."""
+"""Samples rows in waves that fit the static cache: reserve, prefill each prompt once, decode in a loop."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from sennit import _native
-from sennit.engine.loader import LoadedModel
+from sennit.cache.reservations import Extent
+from sennit.cache.static import LayerCache, Room, StaticCache
 from sennit.errors import GenerationError, InvalidArgumentError
-from sennit.rollout.cache import Extent, LayerCache, Room, StaticCache
+from sennit.load.loader import LoadedModel
+from sennit.program.step import Sampler, Status, StepInput
 
-# The native loop returns this often, so that Ctrl-C is seen.
+# The decode loop returns this often, so that Ctrl-C is seen.
 _STEPS_PER_CALL = 8
 
 
@@ -49,12 +48,12 @@ class Waves:
         self, model: LoadedModel, prompts: list[list[int]], max_new_tokens: int, max_rows: int
     ) -> None:
         self.stats = RolloutStats()
-        self._runner, self._cache = model.runner, StaticCache(model.cache)
+        self._executor, self._cache = model.executors["main"], StaticCache(model.cache)
         self._step_tokens = model.options.max_num_batched_tokens
         self._max_new_tokens = max_new_tokens
         self._waves = self._plan(prompts, min(max_rows, self._step_tokens))
 
-    def run(self, make_sampler: Callable[[int], _native.Sampler], /) -> list[Completion]:
+    def run(self, make_sampler: Callable[[int], Sampler], /) -> list[Completion]:
         """`make_sampler` is given each row's number."""
         completions: dict[int, Completion] = {}
         for wave in self._waves:
@@ -106,43 +105,45 @@ class Waves:
 
     def _prefill(self, wave: list[_Group]) -> None:
         """Prompts are packed into full steps, and written into the room of their first row."""
-        batch, num_free = _native.Batch(), self._step_tokens
+        step = StepInput.empty()
         for group in wave:
             start, total = 0, group.extent.num_prefilled
             while start < total:
-                end = min(start + num_free, total)
-                tables = self._cache.tables(group.rooms[0], range(start, end))
-                batch.add_sequence(group.prompt[start:end], start, tables)
-                start, num_free = end, num_free - (end - start)
-                if not num_free:
-                    self._runner.plan.run(self._runner.pool, batch)
-                    batch.clear()
-                    num_free = self._step_tokens
+                end = min(start + self._step_tokens - len(step.tokens), total)
+                seat = len(step.seats)
+                step.add_arrival(seat, self._cache.tables(group.rooms[0], range(start, end)))
+                step.add_sequence(seat, group.prompt[start:end], start)
+                start = end
+                if len(step.tokens) == self._step_tokens:
+                    self._executor.run(step)
+                    step = StepInput.empty()
             self.stats.num_prefill_tokens += total
-        if num_free < self._step_tokens:
-            self._runner.plan.run(self._runner.pool, batch)
+        if step.tokens:
+            self._executor.run(step)
         for group in wave:
             self._cache.spread(group.rooms)
 
-    def _decode(
-        self, wave: list[_Group], make_sampler: Callable[[int], _native.Sampler]
-    ) -> dict[int, Completion]:
-        rooms = {row: room for group in wave for row, room in zip(group.rows, group.rooms, strict=True)}
-        tokens = np.empty((len(rooms), self._max_new_tokens), np.int32)
-        logprobs = np.empty(tokens.shape, np.float32)
-        loop = _native.DecodeLoop()
-        for index, (row, room) in enumerate(rooms.items()):
-            tables = self._cache.tables(room)
-            loop.add(make_sampler(row), tables, room.extent.num_prefilled, tokens[index], logprobs[index])
-        while loop.run(self._runner.plan, self._runner.pool, _STEPS_PER_CALL):
+    def _decode(self, wave: list[_Group], make_sampler: Callable[[int], Sampler]) -> dict[int, Completion]:
+        step = StepInput.empty()
+        rows: list[int] = []  # by seat
+        for group in wave:
+            for row, room in zip(group.rows, group.rooms, strict=True):
+                seat = len(rows)
+                step.add_arrival(seat, self._cache.tables(room), make_sampler(row))
+                step.add_output(
+                    step.add_sequence(seat, group.prompt[-1:], group.extent.num_prefilled), num_top=0
+                )
+                rows.append(row)
+        loop = self._executor.decode_loop(step, self._max_new_tokens)
+        while loop.run(_STEPS_PER_CALL):
             pass
         self.stats.num_decode_steps += loop.num_steps
         self.stats.num_decode_tokens += loop.num_computed_tokens
         completions = {}
-        for index, (row, length) in enumerate(zip(rooms, loop.lengths(), strict=True)):
-            if length is None:
+        for row, reply in zip(rows, loop.replies(), strict=True):
+            if reply.status is not Status.OK:
                 raise GenerationError(
                     f"the logits of row {row} are NaN or infinite; check the weights' scale"
                 )
-            completions[row] = Completion(tokens[index, :length].tolist(), logprobs[index, :length].tolist())
+            completions[row] = Completion(reply.tokens, reply.logprobs)
         return completions

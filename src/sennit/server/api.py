@@ -5,8 +5,8 @@ import time
 from typing import Any, TypeVar
 
 from sennit import validation as check
+from sennit.engine.engine import Engine
 from sennit.errors import InvalidArgumentError
-from sennit.llm import LLM
 from sennit.server import prompts
 from sennit.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from sennit.server.call import Call
@@ -22,22 +22,21 @@ Parsed = TypeVar("Parsed", bound=Body)
 class Api:
     """Threads may share one. `ApiError.of` gives the status and body for whatever a method raises."""
 
-    def __init__(self, llm: LLM, settings: Settings) -> None:
-        self._intake, self._settings = llm._intake, settings
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self._engine, self._intake, self._settings = engine, engine.intake, settings
         self._intake.default_params()  # a bad generation_config fails now, not at every request
-        self._hidden = HiddenStatesPolicy(llm, settings)
-        self._max_model_len = llm.max_model_len
+        self._hidden = HiddenStatesPolicy(engine, settings)
         self._created = int(time.time())
 
     def completion(self, given: Any) -> Call:
         body = self._parse(CompletionBody, given)
         self._check_count(len(prompts.as_batch(body.prompt)), body.n)
-        return CompletionCall(self._intake, self._settings, body, self._hidden.params(body))
+        return CompletionCall(self._engine, self._settings, body, self._hidden.params(body))
 
     def chat(self, given: Any) -> Call:
         body = self._parse(ChatBody, given)
         self._check_count(1, body.n)
-        return ChatCall(self._intake, self._settings, body, self._hidden.params(body))
+        return ChatCall(self._engine, self._settings, body, self._hidden.params(body))
 
     def render(self, given: Any) -> Json:
         body = self._parse(ChatBody, given)
@@ -64,7 +63,7 @@ class Api:
         names = list(map(tokenizer.backend.id_to_token, tokens)) if body.return_token_strs else None
         return {
             "count": len(tokens),
-            "max_model_len": self._max_model_len,
+            "max_model_len": self._engine.max_model_len,
             "tokens": tokens,
             "token_strs": names,
         }
@@ -72,7 +71,7 @@ class Api:
     def detokenize(self, given: Any) -> Json:
         tokens = self._parse(DetokenizeBody, given).tokens
         for token in (min(tokens), max(tokens)) if tokens else ():
-            check.integer("tokens", token, 0, self._intake.vocab_size - 1)
+            check.integer("tokens", token, 0, self._engine.vocab_size - 1)
         return {
             "prompt": self._intake.need_tokenizer("/detokenize").decode(tokens, skip_special_tokens=False)
         }
@@ -88,7 +87,7 @@ class Api:
             "object": "model",
             "created": self._created,
             "owned_by": "sennit",
-            "max_model_len": self._max_model_len,
+            "max_model_len": self._engine.max_model_len,
         }
 
     def _parse(self, kind: type[Parsed], given: Any) -> Parsed:

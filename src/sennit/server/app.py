@@ -12,8 +12,6 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-import sennit
-from sennit.engine.core import EngineCore
 from sennit.errors import GenerationError, SennitError
 from sennit.llm import LLM
 from sennit.server import wire
@@ -26,16 +24,18 @@ from sennit.server.relay import Relay
 from sennit.server.responses import CallResponse, error_response, json_response
 from sennit.server.settings import Settings
 from sennit.server.wire import ApiError, Json
+from sennit.version import __version__
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 def create_app(llm: LLM, settings: Settings) -> FastAPI:
     """The server for a loaded model, which the caller closes. `app.state.relay.abort_all()` ends its calls."""
-    api, metrics = Api(llm, settings), Metrics()
-    relay = Relay(llm._engine, settings.max_queued_sequences, metrics)
+    engine = llm.engine
+    api, metrics = Api(engine, settings), Metrics()
+    relay = Relay(engine, settings.max_queued_sequences, metrics)
     # FastAPI's documentation pages would have the browser fetch scripts from other sites.
-    app = FastAPI(title="Sennit", version=sennit.__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(title="Sennit", version=__version__, docs_url=None, redoc_url=None)
     app.state.relay = relay
 
     # Parsing, rendering and tokenizing run on worker threads.
@@ -85,7 +85,7 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
     @app.get("/metrics", response_class=Response)
     async def get_metrics() -> Response:
         try:
-            stats = await asyncio.wrap_future(llm._engine.post(EngineCore.stats))
+            stats = await asyncio.wrap_future(engine.stats())
         except GenerationError as error:
             raise ApiError(503, str(error)) from None
         return Response(metrics.render(stats), media_type=CONTENT_TYPE_PLAIN_0_0_4)

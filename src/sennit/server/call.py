@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from sennit.engine.connectors import HiddenStatesParams
-from sennit.engine.intake import Intake
+from sennit.engine.engine import Engine
 from sennit.engine.outputs import Delta, RequestOutput
 from sennit.engine.params import SamplingParams
 from sennit.engine.request import Prompt, Request
@@ -29,12 +29,12 @@ class Call(ABC):
     _CHUNK_OBJECT: ClassVar[str]
 
     def __init__(
-        self, intake: Intake, settings: Settings, body: GenerationBody, taps: HiddenStatesParams | None
+        self, engine: Engine, settings: Settings, body: GenerationBody, taps: HiddenStatesParams | None
     ) -> None:
         self.requests: list[Request] = []  # one for each prompt
         self.is_stream = body.stream
-        self._intake, self._settings, self._body, self._taps = intake, settings, body, taps
-        self._speller = Speller(intake.tokenizer, body.return_tokens_as_token_ids)
+        self._engine, self._settings, self._body, self._taps = engine, settings, body, taps
+        self._speller = Speller(engine.intake.tokenizer, body.return_tokens_as_token_ids)
         self._constraint_field, self._constraint = _constraint(body)
         self._head = {
             "id": f"{self._ID_PREFIX}-{uuid.uuid4().hex}",
@@ -109,7 +109,7 @@ class Call(ABC):
                 "prompt_logprobs is set in a stream, which carries none; turn off stream", "prompt_logprobs"
             )
         given = {name: getattr(body, name) for name in Sampling.model_fields.keys() & body.model_fields_set}
-        return self._intake.default_params(
+        return self._engine.intake.default_params(
             **given,
             **{"prompt_logprobs": body.prompt_logprobs, **options},
             logprobs_mode=self._settings.logprobs_mode,
@@ -130,7 +130,7 @@ class Call(ABC):
         num_bytes = 0
         for prompt in prompts:
             with blaming(self._constraint_field, "structured_outputs"), blaming("hidden_states", "layers"):
-                request = self._intake.request(prompt, params)
+                request = self._engine.prepare(prompt, params)
             num_entries += params.n * per_reply_token * (request.max_length - request.num_prompt_tokens)
             if num_entries > MAX_REPLY_ENTRIES:
                 raise InvalidArgumentError(

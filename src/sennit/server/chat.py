@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from sennit import validation as check
 from sennit.engine.connectors import HiddenStatesParams
-from sennit.engine.intake import Intake
+from sennit.engine.engine import Engine
 from sennit.engine.outputs import Delta
 from sennit.engine.request import Request
 from sennit.errors import InvalidArgumentError
@@ -26,24 +26,24 @@ class ChatCall(Call):
     _body: ChatBody
 
     def __init__(
-        self, intake: Intake, settings: Settings, body: ChatBody, taps: HiddenStatesParams | None
+        self, engine: Engine, settings: Settings, body: ChatBody, taps: HiddenStatesParams | None
     ) -> None:
-        super().__init__(intake, settings, body, taps)
-        self._format = reply_format(intake, body)
+        super().__init__(engine, settings, body, taps)
+        self._format = reply_format(engine.intake, body)
         self._messages: dict[int, _Message] = {}  # of the choices that have begun
         self._has_sent_prompt = False
         if body.top_logprobs and not body.logprobs:
             raise check.refuse("top_logprobs", body.top_logprobs, "none, unless logprobs is true")
         max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
         self._tools = self._callable_tools()
-        prompt = chat_prompt(intake, body, max_tokens)
+        prompt = chat_prompt(engine.intake, body, max_tokens)
         self._prompt_text = prompt.text or ""
         self._constrain()
         params = self._params(
             logprobs=body.top_logprobs if body.logprobs else None,
             **({} if max_tokens is None else {"max_tokens": max_tokens}),
         )
-        ids = map(intake.need_tokenizer("chat").backend.token_to_id, self._format.special_markers)
+        ids = map(engine.intake.need_tokenizer("chat").backend.token_to_id, self._format.special_markers)
         prompt = replace(prompt, kept_tokens=frozenset(token for token in ids if token is not None))
         with blaming("messages", "prompt"):
             self._add_requests([prompt], params, repeats_prompt=False)
@@ -64,7 +64,11 @@ class ChatCall(Call):
         return tool_schemas(body)
 
     def _constrain(self) -> None:
-        body, choice, tokenizer = self._body, self._body.tool_choice, self._intake.need_tokenizer("chat")
+        body, choice, tokenizer = (
+            self._body,
+            self._body.tool_choice,
+            self._engine.intake.need_tokenizer("chat"),
+        )
         content, tools, prompt_text = self._constraint, self._tools, self._prompt_text
         if content is None:
             self._constraint_field = "tools"

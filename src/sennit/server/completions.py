@@ -1,7 +1,7 @@
 """/v1/completions"""
 
 from sennit.engine.connectors import HiddenStatesParams
-from sennit.engine.intake import Intake
+from sennit.engine.engine import Engine
 from sennit.engine.outputs import Delta, LogprobRow
 from sennit.engine.request import Prompt, Request
 from sennit.server.bodies import CompletionBody
@@ -18,21 +18,21 @@ class CompletionCall(Call):
     _body: CompletionBody
 
     def __init__(
-        self, intake: Intake, settings: Settings, body: CompletionBody, taps: HiddenStatesParams | None
+        self, engine: Engine, settings: Settings, body: CompletionBody, taps: HiddenStatesParams | None
     ) -> None:
-        super().__init__(intake, settings, body, taps)
+        super().__init__(engine, settings, body, taps)
         self._offsets: dict[int, Offsets] = {}  # of the choices that have begun
         counts = [x for x in (body.prompt_logprobs, body.logprobs if body.echo else None) if x is not None]
         params = self._params(
             max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=max(counts, default=None)
         )
-        prompts = [completion_prompt(intake, body, given) for given in as_batch(body.prompt)]
+        prompts = [completion_prompt(engine.intake, body, given) for given in as_batch(body.prompt)]
         self._add_requests(prompts, params, repeats_prompt=body.echo or body.return_token_ids)
 
     def _choice(self, index: int, request: Request, delta: Delta) -> Json | None:
         body, prompt = self._body, request.prompt
         if is_first := index not in self._offsets:
-            self._offsets[index] = Offsets(self._intake.tokenizer, body.skip_special_tokens)
+            self._offsets[index] = Offsets(self._engine.intake.tokenizer, body.skip_special_tokens)
         echoes = is_first and body.echo
         echo = self._text_of(prompt) if echoes else ""
         choice = {"index": index, "text": echo + delta.text, "logprobs": None, **self._ending(request, delta)}
@@ -59,7 +59,7 @@ class CompletionCall(Call):
         return choice
 
     def _text_of(self, prompt: Prompt) -> str:
-        tokenizer = self._intake.tokenizer
+        tokenizer = self._engine.intake.tokenizer
         if prompt.text is not None or tokenizer is None:
             return prompt.text or ""
         return tokenizer.decode(prompt.token_ids, skip_special_tokens=False)

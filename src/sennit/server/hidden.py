@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from sennit.engine.connectors import HiddenStatesParams
+from sennit.engine.engine import Engine
 from sennit.engine.request import Request
 from sennit.errors import InvalidArgumentError
 from sennit.extract import SafetensorsConnector
-from sennit.llm import LLM
 from sennit.server.bodies import GenerationBody
 from sennit.server.settings import MAX_INLINE_BYTES, Settings
 from sennit.server.wire import Json, blaming
@@ -17,11 +17,11 @@ from sennit.server.wire import Json, blaming
 class HiddenStatesPolicy:
     """Decides which hidden states a request gets."""
 
-    def __init__(self, llm: LLM, settings: Settings) -> None:
-        self._planner = llm._intake.tap_planner
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self._planner = engine.intake.tap_planner
         self._connector = None
         if settings.hidden_states_dir is not None:
-            last, layers = llm.num_layers, settings.hidden_states_layers
+            last, layers = engine.num_layers, settings.hidden_states_layers
             if layers is None:
                 layers = sorted({min(2, last), last // 2, max(last - 3, 0), last})
             self._layers = self._planner.resolve(layers)

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from sennit.engine.engine import Engine
 from sennit.engine.outputs import Delta, RequestOutput
-from sennit.engine.thread import EngineThread
 from sennit.server.call import Call
 from sennit.server.hidden import remove_files
 from sennit.server.metrics import Metrics
@@ -38,7 +38,7 @@ class Ticket:
 class Relay:
     """Its public methods are for the event loop's thread."""
 
-    def __init__(self, engine: EngineThread, max_sequences: int, metrics: Metrics) -> None:
+    def __init__(self, engine: Engine, max_sequences: int, metrics: Metrics) -> None:
         self._engine, self._max_sequences, self._metrics = engine, max_sequences, metrics
         self._num_sequences = 0
         self._tickets: set[Ticket] = set()
@@ -93,8 +93,7 @@ class Relay:
         self._inbox.append((ticket, position, delta))
         if not self._is_wake_due:
             self._is_wake_due = True
-            # A command runs when the step is over, by which time the inbox has all its deltas.
-            self._engine.post(lambda _: None).add_done_callback(lambda _: self._wake())
+            self._engine.end_of_step().add_done_callback(lambda _: self._wake())
 
     def _on_done(self, reference: weakref.ref[Ticket], position: int, _: Future[RequestOutput]) -> None:
         if (ticket := reference()) is not None:

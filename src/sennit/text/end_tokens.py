@@ -1,25 +1,23 @@
 """The tokens that end a reply."""
 
-from sennit.checkpoint import Checkpoint
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
 from sennit.errors import CheckpointError
-from sennit.text.tokenizer import Tokenizer
 
 
-def end_token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> frozenset[int]:
-    """Every end token that the config, the generation config or the tokenizer names."""
-    sources = (
-        ("config.json", checkpoint.config.raw),
-        ("config.json", checkpoint.config.text_config().raw),
-        ("generation_config.json", checkpoint.generation_config),
-    )
-    ids: set[int] = set()
-    for file, settings in sources:
-        if (value := settings.get("eos_token_id")) is None:
-            continue
-        listed = value if isinstance(value, list) else [value]
-        if not all(type(item) is int for item in listed):
-            raise CheckpointError(f"eos_token_id in {file} is {value!r}; expected an id or a list of ids.")
-        ids.update(item for item in listed if item >= 0)  # some configs write -1 for "none"
-    if tokenizer is not None and tokenizer.eos_token_id is not None:
-        ids.add(tokenizer.eos_token_id)
-    return frozenset(ids)
+def end_token_ids(settings: Mapping[str, Any], tokenizer: Any, vocab_size: int) -> frozenset[int]:
+    """Every token of the vocabulary that a setting or the tokenizer, if there is one, names as an end.
+
+    `settings` holds each `eos_token_id` under the name of the place that it comes from.
+    """
+    ids: list[int] = []
+    for place, value in {**settings, "the tokenizer": getattr(tokenizer, "eos_token_id", None)}.items():
+        listed = [
+            item for item in (value if isinstance(value, list | tuple) else [value]) if item is not None
+        ]
+        if not all(isinstance(item, Integral) and not isinstance(item, bool) for item in listed):
+            raise CheckpointError(f"eos_token_id in {place} is {value!r}; expected an id or a list of ids.")
+        ids += map(int, listed)
+    return frozenset(token for token in ids if 0 <= token < vocab_size)  # some configs write -1 for "none"

@@ -1,0 +1,1 @@
+"""Back ends, each of which implements `sennit.program.protocols.Backend`."""

@@ -1,0 +1,122 @@
+"""From a checkpoint to a model that is ready for its first step."""
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from sennit.backends.cpu import CpuBackend
+from sennit.cache.key import Provenance
+from sennit.cache.manager import CacheManager
+from sennit.checkpoint import Config, TensorSource
+from sennit.checkpoint.live import is_module, live_tensors
+from sennit.errors import CheckpointError, InvalidArgumentError, SennitError
+from sennit.fingerprint import build_fingerprint
+from sennit.load.blueprint import Blueprint, Limits, Model
+from sennit.load.calibration import measure_importance
+from sennit.options import EngineOptions
+from sennit.program.program import Work
+from sennit.program.protocols import Backend, Executor
+from sennit.program.recorder import Recorder
+from sennit.weights.weights import Weights
+
+
+@dataclass
+class LoadedModel:
+    """Weights, cache memory and compiled programs, all on one back end. One thread at a time may step it."""
+
+    options: EngineOptions
+    limits: Limits
+    decoder: Model
+    backend: Backend
+    weights: Weights
+    cache: CacheManager
+    executors: Mapping[str, Executor]  # "main", and "acceptance" if the model has recurrent layers
+    work: Work  # of the main program
+    provenance: Provenance
+
+    def checked_update(self, weights: Any) -> dict[str, TensorSource]:
+        """Tensors that `update` is sure to take: some from a mapping, or all from a module."""
+        tensors = self.decoder.canonical(live_tensors(weights))
+        self.weights.check(tensors, partial=not is_module(weights))
+        self.weights.check_values(tensors, "the old weights stay")
+        return tensors
+
+    def update(self, tensors: Mapping[str, TensorSource]) -> None:
+        """Replace weights in place. Whatever is cached is the old weights', and the caller's to drop."""
+        self.provenance = replace(self.provenance, weights=_unique_identity())
+        self.weights.load(tensors)
+
+
+def _unique_identity() -> str:
+    return uuid.uuid4().hex
+
+
+def design(config: Config, stored: Mapping[str, TensorSource], options: EngineOptions) -> Blueprint:
+    backend = CpuBackend(options.threads)
+    try:
+        return Blueprint(config, stored, options, backend)
+    except SennitError:
+        raise
+    except (ValueError, TypeError, MemoryError, OverflowError) as error:  # the kernels' own limits on sizes
+        reason = str(error) if isinstance(error, ValueError) else "a size is too large"
+        raise CheckpointError(f"the config describes a model that can't be built: {reason}") from error
+
+
+def prepare(config: Config, stored: Mapping[str, TensorSource], options: EngineOptions) -> Blueprint:
+    """A design whose weights are complete, fit in memory and are ready to be filled."""
+    blueprint = design(config, stored, options)
+    weights = blueprint.weights
+    if options.load_format != "dummy":
+        weights.check(blueprint.tensors)
+    if weights.num_bytes > (available := weights.backend.available_memory()):
+        raise CheckpointError(
+            f"the weights need {weights.num_bytes} bytes and {available} are available; free memory, or use a smaller dtype or quantization"
+        )
+    if weights.precision.quantization:
+        weights.calibrate = partial(measure_importance, blueprint.model, blueprint.layout, weights.backend)
+    return blueprint
+
+
+def load_model(
+    config: Config, stored: Mapping[str, TensorSource], options: EngineOptions, identity: str | None = None
+) -> LoadedModel:
+    """`identity` names the config and the weights. Without one, they are taken to be like no others."""
+    blueprint = prepare(config, stored, options)
+    weights, decoder, backend = blueprint.weights, blueprint.model, blueprint.weights.backend
+    limits = blueprint.limits()
+    try:
+        recorder = Recorder(backend, options.max_num_batched_tokens)
+        decoder.forward(recorder)
+        programs = recorder.programs()
+        cache = CacheManager(blueprint.layout, limits.budget_bytes, backend)
+        executors = {name: backend.compile(program, cache.memories) for name, program in programs.items()}
+    except MemoryError:
+        raise InvalidArgumentError(
+            "the system refused the address space; lower cache_memory or threads"
+        ) from None
+    except ValueError as error:
+        raise CheckpointError(f"the model can't be run: {error}") from error
+    if options.load_format == "dummy":
+        identity = None
+        weights.load_random()
+    else:
+        weights.load(blueprint.tensors)
+    provenance = Provenance(
+        weights=identity or _unique_identity(),
+        options=options.deciding(),
+        backend=backend.name,
+        build=build_fingerprint(),
+    )
+    return LoadedModel(
+        options=options,
+        limits=limits,
+        decoder=decoder,
+        backend=backend,
+        weights=weights,
+        cache=cache,
+        executors=executors,
+        work=Work.of(programs["main"]),
+        provenance=provenance,
+    )

@@ -1,0 +1,1 @@
+"""Declaring a model's weights, and filling them from stored tensors."""
