@@ -47,7 +47,12 @@ void bind_batch(nb::module_& module) {
              batch.clear();
              batch.drop_all();
            })
-      .def("add_sequence", &Batch::add_sequence, "tokens"_a, "start"_a, "tables"_a)
+      .def(
+          "add_sequence",
+          [](HeldBatch& batch, const Ids& tokens, int start, const std::vector<Ids>& tables) {
+            batch.add_sequence(tokens, start, tables);
+          },
+          "tokens"_a, "start"_a, "tables"_a)
       .def(
           "score",
           [](HeldBatch& batch, int first, const Ids& targets, const Array& logprobs, const Array& ids) {

@@ -33,7 +33,7 @@ void Batch::clear() {
             copies_, chunks_, taps_, tap_entries_, bindings_, picked_);
 }
 
-void Batch::add_sequence(const std::vector<int32_t>& tokens, int start,
+void Batch::add_sequence(std::span<const int32_t> tokens, int start,
                          const std::vector<std::vector<int32_t>>& tables) {
   require(!tokens.empty(), "a sequence needs at least one new token");
   require(start >= 0 && start + int64_t(tokens.size()) <= kMaxPosition, "position ", start,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "core/step.h"
@@ -30,7 +31,7 @@ class Batch {
   void clear();
 
   // Appends a sequence that has `start` computed tokens. `tables` has a list per cache track.
-  void add_sequence(const std::vector<int32_t>& tokens, int start,
+  void add_sequence(std::span<const int32_t> tokens, int start,
                     const std::vector<std::vector<int32_t>>& tables);
 
   // Both ask for logits of the last sequence added, and fill a row of `logprobs` and `ids` per output.

@@ -410,8 +410,8 @@ class Seats:
     def __init__(self, pools: Sequence[Annotated[NDArray, dict(device="cpu", writable=False)]]) -> None: ...
     def arrive(self, seat: int, sampler: Sampler | None) -> None: ...
     def run(
-        self, plan: Plan, pool: ThreadPool, step: object, logprobs: dict, stop: int | None
-    ) -> tuple[list[int], float]:
+        self, plan: Plan, pool: ThreadPool, step: tuple, logprobs: dict, stop: int | None
+    ) -> tuple[list, float]:
         """
         Runs a StepInput up to op `stop`, and fills `logprobs`. Returns the outputs' tokens and the seconds.
         """

@@ -9,11 +9,12 @@ from sennit.engine.pacer import Pacer
 from sennit.engine.request import Request, Sequence
 from sennit.engine.scheduler import Chunk, Scheduler
 from sennit.engine.speculation import Speculator
-from sennit.engine.steps import Outcome, build_acceptance, build_step, read_result
+from sennit.engine.steps import build_acceptance, build_step, count_gained
+from sennit.engine.structured import Constraint
 from sennit.engine.taps import Courier
 from sennit.errors import DeadEndError, GenerationError
 from sennit.load.loader import LoadedModel
-from sennit.program.step import Status, StepResult
+from sennit.program.step import OK, Status, StepResult
 from sennit.proposers import PromptLookup
 
 # With only connectors to wait for, new commands are still seen this often.
@@ -43,11 +44,9 @@ class Stats:
     cache_group_bytes: dict[str, int]  # in use by sequences or by the prefix tree
 
 
-def _constrained(chunk: Chunk) -> Chunk:
+def _constrained(chunk: Chunk, constraint: Constraint) -> Chunk:
     """The chunk with its grammar's masks, and with only as much of its draft as the grammar allows."""
-    if chunk.sequence.constraint is None or not chunk.samples:
-        return chunk
-    allowed = chunk.sequence.constraint.allowed(chunk.draft)
+    allowed = constraint.allowed(chunk.draft)
     return chunk._replace(allowed=allowed, draft=chunk.draft[: len(allowed) - 1])
 
 
@@ -158,22 +157,27 @@ class EngineCore:
         chunks = self.scheduler.schedule(max_tokens)
         if self._speculator is not None:
             chunks = self._speculator.draft(chunks, max_tokens)
-        return list(map(_constrained, chunks))
+        for index, chunk in enumerate(chunks):
+            if chunk.samples and chunk.sequence.constraint is not None:
+                chunks[index] = _constrained(chunk, chunk.sequence.constraint)
+        return chunks
 
     def _commit(self, chunks: list[Chunk], result: StepResult) -> None:
         """Outputs first, since a stop may cut a draft short; then the cache; then whoever is done."""
         self._native_seconds += result.seconds
-        accepted_counts: list[int] = []
+        accepted: list[tuple[Chunk, int]] = []
         endings: list[tuple[Sequence, BaseException | None]] = []
-        for chunk, outcome in zip(chunks, read_result(chunks, result), strict=True):
-            num_accepted, error = self._deliver(chunk, outcome, result)
-            accepted_counts.append(num_accepted)
+        first_output = 0
+        for chunk in chunks:
+            num_accepted, error = self._deliver(chunk, result, first_output)
+            first_output += len(chunk.scored) + chunk.samples + len(chunk.draft)
+            accepted.append((chunk, num_accepted))
             if error is not None or chunk.sequence.output.finish_reason is not None:
                 endings.append((chunk.sequence, error))
 
-        if self._acceptance is not None and any(accepted_counts):
-            self._native_seconds += self._acceptance.run(build_acceptance(chunks, accepted_counts)).seconds
-        for chunk, num_accepted in zip(chunks, accepted_counts, strict=True):
+        if self._acceptance is not None and any(count for _, count in accepted):
+            self._native_seconds += self._acceptance.run(build_acceptance(accepted)).seconds
+        for chunk, num_accepted in accepted:
             if chunk.sequence.stream is not None:
                 chunk.sequence.stream.send_rows(chunk.lease, chunk.end + num_accepted)
             self.scheduler.commit(chunk, num_accepted)
@@ -188,7 +192,7 @@ class EngineCore:
                 self.abort(sequence.request, error)
 
     def _deliver(
-        self, chunk: Chunk, outcome: Outcome, result: StepResult
+        self, chunk: Chunk, result: StepResult, first_output: int
     ) -> tuple[int, BaseException | None]:
         """Write a chunk's gains to its output. Returns how many drafted tokens stay, and any error."""
         sequence, request = chunk.sequence, chunk.sequence.request
@@ -196,23 +200,26 @@ class EngineCore:
             return 0, sequence.stream.error
         if chunk.is_first:
             request.output.num_cached_tokens = request.num_cached_tokens
-        if outcome.scored and request.output.prompt_logprobs is not None:
-            rows = (LogprobRow(*result.logprobs[output], request.tokenizer) for output in outcome.scored)
-            request.output.prompt_logprobs.extend(rows)
+        num_gained, status = count_gained(chunk, result, first_output)
+        first_sampled = first_output + len(chunk.scored)
+        if chunk.scored and request.output.prompt_logprobs is not None:
+            for output in range(first_output, first_sampled):
+                request.output.prompt_logprobs.append(LogprobRow(*result.logprobs[output], request.tokenizer))
 
         num_appended = 0
-        for output in outcome.sampled:
-            logprobs = result.logprobs.get(output)
-            sequence.append(result.tokens[output], logprobs and LogprobRow(*logprobs, request.tokenizer))
+        while num_appended < num_gained and sequence.output.finish_reason is None:
+            output = first_sampled + num_appended
+            row = (
+                LogprobRow(*result.logprobs[output], request.tokenizer) if output in result.logprobs else None
+            )
+            sequence.append(result.tokens[output], row)
             num_appended += 1
-            if sequence.output.finish_reason is not None:
-                break
         self._num_generated_tokens += num_appended
-        if outcome.status is not Status.OK and sequence.output.finish_reason is None:
-            return num_appended, _failure(outcome.status, chunk.end + num_appended)
+        if status is not OK and sequence.output.finish_reason is None:
+            return num_appended, _failure(status, chunk.end + num_appended)
         if not request.generates and chunk.end == request.max_length:
             sequence.emit("", [], None, "length")
-        num_accepted = max(num_appended - 1, 0)  # the last token hasn't been through the model
+        num_accepted = num_appended - 1 if num_appended else 0  # the last token hasn't been through the model
         if self._speculator is not None:
             self._speculator.observe(chunk, num_accepted)
         return num_accepted, None

@@ -21,6 +21,8 @@ from sennit.text import Detokenizer, Tokenizer
 
 # Below this, 1 / temperature overflows fp32, and sampling is greedy in effect.
 _MIN_TEMPERATURE = 1e-30
+# A step leaves the CPU's caches cold. So text that nobody waits for is made for many tokens at a time.
+_SPELLED_TOGETHER = 32
 _serial = itertools.count()
 
 
@@ -178,6 +180,7 @@ class Sequence:
         self.stream: RowStream | None = None
         self.has_started = False
         self._pieces: list[str] = []
+        self._unspelled: list[int] = []
         self._detokenizer = (
             None
             if request.tokenizer is None
@@ -244,11 +247,12 @@ class Sequence:
         if self.constraint is not None:
             self.constraint.accept(token)
         is_stop_token = token in request.stop_tokens
-        text = ""
         if detokenizer is not None and (not is_stop_token or request.params.include_stop_str_in_output):
-            text = detokenizer.push(token, len(output.token_ids) > request.params.min_tokens)
+            self._unspelled.append(token)
+        is_watched = request.on_delta is not None or request.params.stop
+        text = self._spell() if is_watched or len(self._unspelled) >= _SPELLED_TOGETHER else ""
         reason = None
-        if detokenizer is not None and detokenizer.stopped is not None:
+        if is_watched and detokenizer is not None and detokenizer.stopped is not None:
             reason = "stop"
             output.stop_reason = detokenizer.stopped
         elif is_stop_token:
@@ -258,16 +262,28 @@ class Sequence:
             reason = "stop"
         elif len(self.tokens) >= request.max_length:
             reason = "length"
-        self.emit(text, [token], logprobs, reason)
+        if is_watched or text or reason is not None:
+            self.emit(text, [token], logprobs, reason)
 
     def emit(
         self, text: str, token_ids: list[int], logprobs: LogprobRow | None, finish_reason: str | None
     ) -> None:
         if finish_reason is not None:
-            text += self._detokenizer.flush() if self._detokenizer is not None else ""
+            if self._detokenizer is not None:
+                text += self._spell() + self._detokenizer.flush()
             self.output.text = "".join(self._pieces) + text
             self.output.finish_reason = finish_reason
         self._pieces.append(text)
         if self.request.on_delta is not None:
             rows = None if logprobs is None else [logprobs]
-            self.request.on_delta(Delta(self.output.index, text, token_ids, rows, finish_reason))
+            self.request.on_delta(Delta(self.index, text, token_ids, rows, finish_reason))
+
+    def _spell(self) -> str:
+        """The text that the tokens since the last call make safe to show."""
+        text = ""
+        if self._detokenizer is not None:
+            check_stop = len(self.output.token_ids) > self.request.params.min_tokens
+            for token in self._unspelled:
+                text += self._detokenizer.push(token, check_stop)
+            self._unspelled.clear()
+        return text

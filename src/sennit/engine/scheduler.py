@@ -12,6 +12,7 @@ from sennit.program.formats import Array
 
 # Tokens between the snapshots of a long prompt.
 _SNAPSHOT_INTERVAL = 2048
+_NO_POSITIONS = range(0)
 
 
 class Chunk(NamedTuple):
@@ -33,7 +34,7 @@ class Chunk(NamedTuple):
 
 def _chunk(sequence: Sequence, lease: Lease, end: int, *, is_first: bool) -> Chunk:
     request, unscored = sequence.request, sequence.first_unscored
-    scored = range(0) if unscored is None else range(unscored, min(end, request.num_prompt_tokens - 1))
+    scored = _NO_POSITIONS if unscored is None else range(unscored, min(end, request.num_prompt_tokens - 1))
     samples = request.generates and end == len(sequence.tokens)
     return Chunk(sequence, lease, sequence.seat, is_first, lease.num_computed, end, scored, samples)
 
@@ -78,13 +79,15 @@ class Scheduler:
     def schedule(self, max_tokens: int) -> list[Chunk]:
         """The next step. Sequences that wait for their connector sit it out."""
         chunks: list[Chunk] = []
-        for sequence, lease in list(self.running.items()):
+        for sequence, lease in self.running.copy().items():
             if not max_tokens or sequence.lease is None:
                 break
             if sequence.is_held:
                 continue
             start, length = lease.num_computed, len(sequence.tokens)
-            end = min(length, start + max_tokens, start + sequence.request.max_chunk_tokens)
+            end = length
+            if length > start + 1:  # one token always fits
+                end = min(length, start + max_tokens, start + sequence.request.max_chunk_tokens)
             while sequence.lease is not None and not self.cache.reserve(lease, end, length):
                 self.preempt(next(reversed(self.running)))
             if sequence.lease is not None:

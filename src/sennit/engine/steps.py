@@ -1,18 +1,9 @@
 """From chunks to a step's input, and from its result to what each chunk gained. Nothing here changes its arguments."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from sennit.engine.scheduler import Chunk
-from sennit.program.step import Status, StepInput, StepResult
-
-
-class Outcome(NamedTuple):
-    """One chunk's part of a result. The ranges are of the step's outputs."""
-
-    scored: range  # prompt tokens
-    sampled: range  # tokens that extend the sequence: the accepted part of the draft, and then one more
-    status: Status  # unless it is OK, the sequence fails after `sampled`
+from sennit.program.step import NO_TOKEN, OK, Status, StepInput, StepResult
 
 
 def count_accepted(draft: Sequence[int], sampled: Sequence[int]) -> int:
@@ -24,8 +15,7 @@ def count_accepted(draft: Sequence[int], sampled: Sequence[int]) -> int:
 
 
 def build_step(chunks: Sequence[Chunk]) -> StepInput:
-    last_taps = [tap for chunk in chunks if (tap := chunk.sequence.request.last_tap) is not None]
-    step = StepInput.empty(max(last_taps) if len(last_taps) == len(chunks) else None)
+    step = StepInput.empty(_last_tap(chunks))
     for index, chunk in enumerate(chunks):
         sequence, seat = chunk.sequence, chunk.seat
         if chunk.is_first:
@@ -44,6 +34,15 @@ def build_step(chunks: Sequence[Chunk]) -> StepInput:
     return step
 
 
+def _last_tap(chunks: Sequence[Chunk]) -> int | None:
+    deepest = 0
+    for chunk in chunks:
+        if chunk.sequence.request.last_tap is None:
+            return None
+        deepest = max(deepest, chunk.sequence.request.last_tap)
+    return deepest
+
+
 def _add_outputs(step: StepInput, chunk: Chunk, first_row: int) -> None:
     request = chunk.sequence.request
     for position in chunk.scored:
@@ -52,37 +51,35 @@ def _add_outputs(step: StepInput, chunk: Chunk, first_row: int) -> None:
     if not chunk.samples:
         return
     last_row = first_row + chunk.end - chunk.start - 1
-    for index in range(1 + len(chunk.draft)):
-        allowed = None if chunk.allowed is None else chunk.allowed[index]
-        step.add_output(last_row + index, num_top=request.params.logprobs, allowed=allowed)
-        if index:
+    allowed = chunk.allowed
+    step.add_output(last_row, NO_TOKEN, request.params.logprobs, None if allowed is None else allowed[0])
+    if chunk.draft:
+        for index in range(1, 1 + len(chunk.draft)):
             step.picked_rows.append(last_row + index)
+            bits = None if allowed is None else allowed[index]
+            step.add_output(last_row + index, NO_TOKEN, request.params.logprobs, bits)
 
 
-def read_result(chunks: Sequence[Chunk], result: StepResult) -> list[Outcome]:
-    outcomes = []
-    next_output = 0
-    for chunk in chunks:
-        scored = range(next_output, next_output + len(chunk.scored))
-        first = next_output = scored.stop
-        count, status = 0, Status.OK
-        if chunk.samples:
-            next_output += 1 + len(chunk.draft)
-            count = 1 + count_accepted(chunk.draft, result.tokens[first:next_output])
-            status = result.statuses[first + count - 1]  # a failed output is never an accepted one
-            if status is not Status.OK:
-                count -= 1
-        if scored and any(result.statuses[output] is not Status.OK for output in scored):
-            count, status = 0, Status.NOT_FINITE
-        outcomes.append(Outcome(scored, range(first, first + count), status))
-    return outcomes
+def count_gained(chunk: Chunk, result: StepResult, first_output: int) -> tuple[int, Status]:
+    """How many sampled tokens extend the sequence: the accepted part of its draft, and then one more.
+
+    Unless the status is OK, the sequence fails after those.
+    """
+    first = first_output + len(chunk.scored)
+    if chunk.scored and any(status is not OK for status in result.statuses[first_output:first]):
+        return 0, Status.NOT_FINITE
+    if not chunk.samples:
+        return 0, OK
+    count = count_accepted(chunk.draft, result.tokens[first : first + len(chunk.draft)]) if chunk.draft else 0
+    status = result.statuses[first + count]
+    return (count + 1 if status is OK else count), status
 
 
-def build_acceptance(chunks: Sequence[Chunk], counts: Sequence[int]) -> StepInput:
+def build_acceptance(accepted: Sequence[tuple[Chunk, int]]) -> StepInput:
     """The acceptance program's step, which brings recurrent state past each chunk's accepted tokens."""
     step = StepInput.empty()
     journal_row = 0
-    for chunk, count in zip(chunks, counts, strict=True):
+    for chunk, count in accepted:
         if count:
             tables = {
                 track: holding.acceptance_table(count) for track, holding in chunk.lease.holdings.items()

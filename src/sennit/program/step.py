@@ -129,6 +129,9 @@ class Status(enum.Enum):
     NOTHING_ALLOWED = enum.auto()  # by the grammar, min_tokens and logit_bias together
 
 
+OK = Status.OK  # for code that runs in every step: Python looks an enum's members up slowly
+
+
 class Logprobs(NamedTuple):
     values: Array  # float32: the token's, then those of the top tokens or of the whole vocabulary
     ids: Array  # int32: the token, its rank, then the top tokens

@@ -14,6 +14,7 @@ from sennit.program.program import Program
 from sennit.program.step import (
     ALL_TOKENS,
     NO_TOKEN,
+    OK,
     Logprobs,
     Reply,
     Sampler,
@@ -62,7 +63,7 @@ class CpuExecutor:
             logprobs,
             None if step.last_tap is None else self._lowered.tap_ends[step.last_tap],
         )
-        statuses = [Status.OK] * len(tokens)
+        statuses = [OK] * len(tokens)
         if NO_TOKEN in tokens:
             statuses = [self._status(step, index, token) for index, token in enumerate(tokens)]
         return StepResult(tokens, statuses, logprobs, seconds)
