@@ -66,11 +66,12 @@ file(GLOB BINDING_SOURCES CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 nanobind_add_module(_native NOSTRIP ${BINDING_SOURCES})
 target_link_libraries(_native PRIVATE sennit_core)
 
-# A digest of what decides the kernels' bits: their sources, and the options in this file.
+# A digest of what decides the kernels' bits: their sources and compiler options. The compiler itself may
+# neither reorder nor fuse arithmetic, so it is left out, and nodes that were built apart can share a job.
 file(GLOB_RECURSE DECIDING_FILES CONFIGURE_DEPENDS csrc/*.h csrc/*.cpp)
 list(APPEND DECIDING_FILES ${CMAKE_CURRENT_LIST_FILE})
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${DECIDING_FILES})
-set(FINGERPRINT "${SENNIT_KERNEL_OPTIONS}")
+set(FINGERPRINT "${CMAKE_BUILD_TYPE} ${CMAKE_CXX_FLAGS} ${SENNIT_KERNEL_OPTIONS}")
 foreach(path IN LISTS DECIDING_FILES)
   file(SHA256 ${path} digest)
   string(SHA256 FINGERPRINT "${FINGERPRINT}${digest}")

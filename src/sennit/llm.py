@@ -3,10 +3,11 @@
 import inspect
 import numbers
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any, Concatenate, ParamSpec, Self
 
 from sennit import validation as check
 from sennit.engine.connectors import Connector, HiddenStatesParams
@@ -18,22 +19,31 @@ from sennit.engine.request import Prompt, Request
 from sennit.options import EngineOptions
 from sennit.text import Tokenizer
 
+_P = ParamSpec("_P")
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
+@dataclass(kw_only=True)
+class _Arguments(EngineOptions):
+    model: str | os.PathLike[str] = field(kw_only=False)
+
+
+def _taking(arguments: Callable[_P, object]) -> Callable[[Any], Callable[Concatenate[Any, _P], None]]:
+    """Shows a method's parameters as those of `arguments`, to type checkers and to help()."""
+
+    def decorate(method: Any) -> Any:
+        method.__signature__ = inspect.signature(arguments.__init__)
+        return method
+
+    return decorate
+
+
 class LLM:
     """A loaded model. It can be called from several threads, whose requests then share steps."""
 
-    # For help() and for editors: the options are the fields of EngineOptions.
-    __signature__ = inspect.Signature(
-        [
-            inspect.Parameter("model", inspect.Parameter.POSITIONAL_OR_KEYWORD),
-            *inspect.signature(EngineOptions).parameters.values(),
-        ]
-    )
-
+    @_taking(_Arguments)
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self.engine = engine = Engine(model, EngineOptions.parse(**options))
         self.vocab_size = engine.vocab_size

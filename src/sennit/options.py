@@ -45,7 +45,7 @@ def parse_size(name: str, size: Any) -> int:
 
 
 @dataclass(frozen=True)
-class About:
+class OptionFacts:
     """What the commands, the cache and the jobs need to know of an option."""
 
     flag_type: type
@@ -55,7 +55,7 @@ class About:
 
 
 def _option(default: Value, flag_type: type, help: str, **decides: bool) -> Value:
-    return field(default=default, metadata={"about": About(flag_type, help, **decides)})
+    return field(default=default, metadata={"about": OptionFacts(flag_type, help, **decides)})
 
 
 _FORMAT = {"decides_bits": True, "decides_memory": True}
@@ -68,7 +68,7 @@ class EngineOptions:
     dtype: str = _option("auto", str, "auto (as stored), bfloat16, float16 or float32.", **_FORMAT)
     quantization: str | None = _option(None, str, "int8 or int4: quantize the weights at load.", **_FORMAT)
     kv_cache_dtype: str = _option("auto", str, "auto, or int8 for a smaller cache.", **_FORMAT)
-    cache_memory: int | None = _option(
+    cache_memory: int | str | None = _option(
         None, str, "The cache budget: bytes, or a size such as 2GiB.", decides_memory=True
     )
     # Some rotary scalings depend on it.
@@ -82,7 +82,7 @@ class EngineOptions:
     load_format: str = _option("auto", str, "auto, or dummy for random weights.", decides_bits=True)
 
     @classmethod
-    def about(cls) -> dict[str, About]:
+    def about(cls) -> dict[str, OptionFacts]:
         return {option.name: option.metadata["about"] for option in fields(cls)}
 
     def deciding(self) -> tuple[tuple[str, Any], ...]:

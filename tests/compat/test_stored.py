@@ -17,6 +17,7 @@ from safetensors.numpy import load_file
 from sennit.extract import SafetensorsConnector
 from sennit.fingerprint import build_fingerprint
 from tests.jobs.commands import contents, finish, records, start
+from tests.support.checkpoints import edit_json
 from tests.support.logprobs import score
 
 RELEASE = Path(__file__).parent / "release"
@@ -88,6 +89,17 @@ def test_an_unfinished_extraction_resumes_with_its_rows_kept(tmp_path):
 
     (out / "hs_5.safetensors").unlink()  # the build is recorded now, so a further run has nothing to say
     assert len(resume("extract", out)[1]) == 1
+
+
+def test_a_build_that_wrote_no_row_is_forgotten_and_the_manifest_keeps_its_mode(tmp_path):
+    out = shutil.copytree(RELEASE / "unfinished" / "states", tmp_path / "states")
+    manifest = out / "sennit-manifest.json"
+    edit_json(manifest, later_builds=[{"fingerprint": "idle", "first_row": 2, "rows": NEW_ROWS}])
+    manifest.chmod(0o600)
+    assert resume("extract", out)[0] == 0 and manifest.stat().st_mode & 0o777 == 0o600
+    assert [build["fingerprint"] for build in json.loads(manifest.read_text())["later_builds"]] == [
+        build_fingerprint()
+    ]
 
 
 def test_a_finished_job_is_left_as_it_is(tmp_path):

@@ -17,14 +17,14 @@ MIN_SHARED_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class Asked:
+class OptionalRows:
     """The optional tracks that a sequence stores, and in which of its pages."""
 
     tracks: tuple[int, ...] = ()
     pages: range = range(0)
 
 
-_NOTHING = Asked()
+_NOTHING = OptionalRows()
 
 
 @dataclass(eq=False, slots=True)
@@ -37,7 +37,7 @@ class Lease:
 
     tokens: list[int]  # the sequence's own list, which grows
     holdings: dict[int, Holding]  # by track
-    asked: Asked
+    asked: OptionalRows
     node: Node  # pinned; the tree knows the tokens up to its end
     num_computed: int = 0
     # Positions where a snapshot would be useful, and whether each is a fork.
@@ -97,7 +97,7 @@ class CacheManager:
         }
         self._tree = PrefixTree(self.pools, page_worth, optional_worth)
 
-    def open(self, tokens: list[int], key: CacheKey, limit: int, asked: Asked = _NOTHING) -> Lease:
+    def open(self, tokens: list[int], key: CacheKey, limit: int, asked: OptionalRows = _NOTHING) -> Lease:
         """A lease that starts after the longest usable cached prefix, of at most `limit` tokens."""
         root = self._tree.root(key)
         lease = Lease(tokens, self._new_holdings(asked), asked, root)
@@ -173,7 +173,7 @@ class CacheManager:
         while self._tree.evict():
             pass
 
-    def _new_holdings(self, asked: Asked) -> dict[int, Holding]:
+    def _new_holdings(self, asked: OptionalRows) -> dict[int, Holding]:
         return {
             track: self.layout.tracks[track].spec.holding(self.pools[track], asked.pages)
             for track in (*self._required_tracks, *asked.tracks)
@@ -184,7 +184,7 @@ class CacheManager:
             pass
         return unit
 
-    def _count_with_rows(self, path: list[Node], asked: Asked) -> int:
+    def _count_with_rows(self, path: list[Node], asked: OptionalRows) -> int:
         """How many of the nodes can be skipped, because they hold the rows that are asked for."""
         for index, node in enumerate(path):
             if node.start // PAGE_TOKENS in asked.pages and not node.pages.keys() >= set(asked.tracks):

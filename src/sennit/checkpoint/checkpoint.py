@@ -48,15 +48,22 @@ class Checkpoint:
         generation_config = read_json(folder / "generation_config.json", optional=True)
         return cls(name, folder.absolute(), _read_config(name, folder), generation_config)
 
+    def files(self) -> list[Path]:
+        """Every file that loading reads."""
+        names = hub.model_files(self.folder)
+        if isinstance(self.config, ExportConfig):  # a graph may name other files for its weights
+            found = (path for pattern in ("*.onnx*", "*.data") for path in self.folder.rglob(pattern))
+            names = sorted(
+                {*names, *(path.relative_to(self.folder).as_posix() for path in found if path.is_file())}
+            )
+        return [self.folder / name for name in names]
+
     def identity(self) -> str:
         """Names the files as they are now, without reading them. A copy has another name, and so has an edit."""
         digest = hashlib.sha256()
-        for path in sorted(self.folder.iterdir()):
-            if any(part in path.name for part in (".safetensors", ".onnx", "config.json")) and path.is_file():
-                status = path.stat()
-                digest.update(
-                    f"{path.name!a} {status.st_ino} {status.st_size} {status.st_ctime_ns}\n".encode()
-                )
+        for path in filter(Path.is_file, self.files()):
+            status = path.stat()
+            digest.update(f"{path.name!a} {status.st_ino} {status.st_size} {status.st_ctime_ns}\n".encode())
         return digest.hexdigest()
 
     def end_token_settings(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import typer
 
 from sennit import validation as check
 from sennit.errors import InvalidArgumentError
-from sennit.options import About, EngineOptions
+from sennit.options import EngineOptions, OptionFacts
 
 if TYPE_CHECKING:
     from sennit.engine.params import SamplingParams
@@ -25,7 +25,7 @@ Model = Annotated[str, typer.Argument(help="A Hugging Face hub id or a folder.")
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def _engine_flags(wanted: Callable[[About], bool]) -> inspect.Signature:
+def _engine_flags(wanted: Callable[[OptionFacts], bool]) -> inspect.Signature:
     parameters = []
     for name, about in EngineOptions.about().items():
         if wanted(about):

@@ -86,6 +86,10 @@ class Engine:
         """A request for a prompt from `intake`. Without `params` it has the model's defaults."""
         return self.intake.request(prompt, params, on_delta)
 
+    def resolve_layers(self, layers: Any) -> tuple[int | str, ...]:
+        """Checks layers to tap, and returns them without negative ids."""
+        return self.intake.tap_planner.resolve(layers)
+
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue requests together. If the engine can't take them, their futures say why."""
 

@@ -40,6 +40,10 @@ class Intake:
     def _grammars(self) -> Grammars:
         return Grammars(self.checks.vocab_size, self.end_tokens)
 
+    @property
+    def max_model_len(self) -> int:
+        return self.checks.limits.max_model_len
+
     def default_params(self, **overrides: Any) -> SamplingParams:
         config = self.generation_config
         for key, neutral in _UNSUPPORTED_KEYS.items():
@@ -107,7 +111,7 @@ class Intake:
                 check.integer(name, token, 0, self.checks.vocab_size - 1)
         if params.stop:
             self.need_tokenizer("a stop string")
-        length, context = len(prompt.token_ids), self.checks.limits.max_model_len
+        length, context = len(prompt.token_ids), self.max_model_len
         self.checks.require_room(length, 0 if params.max_tokens == 0 else 1, "a reply")
         self.checks.require_room(length, params.min_tokens, f"min_tokens={params.min_tokens}")
         constraint = None

@@ -41,19 +41,21 @@ class PromptChecks:
                 )
         return [int(token) for token in tokens]
 
-    def require_room(self, length: int, num_new: int, purpose: str, name: str = "the prompt") -> None:
+    def require_room(
+        self, length: int, num_new: int, purpose: str, name: str = "the prompt", advice: str = "shorten it"
+    ) -> None:
         if length + num_new > self.limits.max_model_len:
-            raise self._too_long(name, f"{length} tokens, which leaves no room for {purpose}")
+            raise self._too_long(name, f"{length} tokens, which leaves no room for {purpose}", advice)
 
     def require_short_text(self, num_characters: int) -> None:
         if num_characters > _MAX_CHARACTERS_PER_TOKEN * self.limits.max_model_len:
             raise self._too_long("the prompt", f"{num_characters} characters")
 
-    def _too_long(self, name: str, size: str) -> PromptTooLongError:
+    def _too_long(self, name: str, size: str, advice: str = "shorten it") -> PromptTooLongError:
         limits = self.limits
         if limits.is_bound_by_budget:
             limit = f"the cache budget of {limits.budget_bytes} bytes holds {limits.max_model_len} tokens"
-            advice = "shorten it or raise cache_memory"
+            advice += " or raise cache_memory"
         else:
-            limit, advice = f"the context (max_model_len) is {limits.max_model_len} tokens", "shorten it"
+            limit = f"the context (max_model_len) is {limits.max_model_len} tokens"
         return PromptTooLongError(f"{name} has {size}; {limit}, so {advice}", "prompt")

@@ -22,7 +22,7 @@ from sennit.text import Detokenizer, Tokenizer
 # Below this, 1 / temperature overflows fp32, and sampling is greedy in effect.
 _MIN_TEMPERATURE = 1e-30
 # A step leaves the CPU's caches cold. So text that nobody waits for is made for many tokens at a time.
-_SPELLED_TOGETHER = 32
+_DECODED_TOGETHER = 32
 _serial = itertools.count()
 
 
@@ -180,7 +180,7 @@ class Sequence:
         self.stream: RowStream | None = None
         self.has_started = False
         self._pieces: list[str] = []
-        self._unspelled: list[int] = []
+        self._undecoded: list[int] = []
         self._detokenizer = (
             None
             if request.tokenizer is None
@@ -248,9 +248,9 @@ class Sequence:
             self.constraint.accept(token)
         is_stop_token = token in request.stop_tokens
         if detokenizer is not None and (not is_stop_token or request.params.include_stop_str_in_output):
-            self._unspelled.append(token)
+            self._undecoded.append(token)
         is_watched = request.on_delta is not None or request.params.stop
-        text = self._spell() if is_watched or len(self._unspelled) >= _SPELLED_TOGETHER else ""
+        text = self._detokenize() if is_watched or len(self._undecoded) >= _DECODED_TOGETHER else ""
         reason = None
         if is_watched and detokenizer is not None and detokenizer.stopped is not None:
             reason = "stop"
@@ -270,7 +270,7 @@ class Sequence:
     ) -> None:
         if finish_reason is not None:
             if self._detokenizer is not None:
-                text += self._spell() + self._detokenizer.flush()
+                text += self._detokenize() + self._detokenizer.flush()
             self.output.text = "".join(self._pieces) + text
             self.output.finish_reason = finish_reason
         self._pieces.append(text)
@@ -278,12 +278,12 @@ class Sequence:
             rows = None if logprobs is None else [logprobs]
             self.request.on_delta(Delta(self.index, text, token_ids, rows, finish_reason))
 
-    def _spell(self) -> str:
+    def _detokenize(self) -> str:
         """The text that the tokens since the last call make safe to show."""
         text = ""
         if self._detokenizer is not None:
             check_stop = len(self.output.token_ids) > self.request.params.min_tokens
-            for token in self._unspelled:
+            for token in self._undecoded:
                 text += self._detokenizer.push(token, check_stop)
-            self._unspelled.clear()
+            self._undecoded.clear()
         return text

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from sennit.cache.key import Provenance
-from sennit.cache.manager import MIN_SHARED_TOKENS, Asked, CacheManager, Lease
+from sennit.cache.manager import MIN_SHARED_TOKENS, CacheManager, Lease, OptionalRows
 from sennit.cache.tree import common_length
 from sennit.engine.request import Request, Sequence
 from sennit.program.formats import Array
@@ -27,9 +27,8 @@ class Chunk(NamedTuple):
     scored: range  # the positions whose logits give a logprob of the prompt
     samples: bool  # it reaches the sequence's last token, and a reply is wanted
     draft: tuple[int, ...] = ()  # guesses at the tokens from `end` on
-    allowed: Array | None = (
-        None  # under a grammar: a row of bits for the next token, and one after each guess
-    )
+    # Under a grammar: a row of bits for the next token, and one after each guess.
+    allowed: Array | None = None
 
 
 def _chunk(sequence: Sequence, lease: Lease, end: int, *, is_first: bool) -> Chunk:
@@ -175,7 +174,7 @@ class Scheduler:
         self.waiting.extendleft(reversed(deferred))
 
     def _open(self, sequence: Sequence, limit: int) -> Lease:
-        asked = Asked() if sequence.stream is None else sequence.stream.remaining()
+        asked = OptionalRows() if sequence.stream is None else sequence.stream.remaining()
         return self.cache.open(sequence.tokens, sequence.request.cache_key, limit, asked)
 
     def _place(self, sequence: Sequence, lease: Lease, max_tokens: int) -> int | None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sennit import validation as check
-from sennit.cache.manager import Asked, Lease, sequence_bytes
+from sennit.cache.manager import Lease, OptionalRows, sequence_bytes
 from sennit.cache.pool import Budget
 from sennit.cache.specs import CacheLayout
 from sennit.engine.connectors import (
@@ -152,13 +152,13 @@ class RowStream:
     def must_wait(self) -> bool:
         return self.courier.is_behind and self._num_sent < self._taps.num_rows
 
-    def remaining(self) -> Asked:
+    def remaining(self) -> OptionalRows:
         """What a lease must store. After a preemption, that leaves out the rows already sent."""
         taps = self._taps
         if self._num_sent == taps.num_rows:
-            return Asked()
+            return OptionalRows()
         pages = range(self._num_sent // PAGE_TOKENS, count_pages(taps.num_rows))
-        return Asked(tuple(sorted(set(taps.tracks))), pages)
+        return OptionalRows(tuple(sorted(set(taps.tracks))), pages)
 
     def send_rows(self, lease: Lease, end: int) -> None:
         """Send what the cache holds up to `end`, whether it was computed or found there."""

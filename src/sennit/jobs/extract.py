@@ -34,7 +34,7 @@ class ExtractTask:
     def settings(self, engine: Engine) -> dict[str, Any]:
         if not (self.folder / _MANIFEST).exists():
             raise SennitError(f"{self.folder} is not the job's folder; put --out on storage that nodes share")
-        layers = set(engine.intake.tap_planner.resolve(self.layers))
+        layers = set(engine.resolve_layers(self.layers))
         return {"job": "extract", "layers": sorted(layers, key=lambda layer: (layer == NORMED, layer))}
 
     def bind(self, engine: Engine, model_name: str, input_digest: str) -> Begin:

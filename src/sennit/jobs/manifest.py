@@ -6,14 +6,14 @@ import hashlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from sennit import machine
-from sennit.checkpoint import Checkpoint, hub
-from sennit.checkpoint.export import is_export
+from sennit.checkpoint import Checkpoint
 from sennit.engine.engine import Engine
 from sennit.errors import InvalidArgumentError
 from sennit.fingerprint import build_fingerprint
@@ -23,7 +23,6 @@ from sennit.version import __version__
 FORMAT_VERSION = 1
 # The settings that name the build. A job may go on under another, which its manifest then records.
 _BUILD_KEYS = ("sennit", "fingerprint")
-_EXPORT_FILES = ("*.onnx*", "*.data")
 _DIGESTS = {"model": "another model", "input": "another input"}
 
 
@@ -38,6 +37,12 @@ class Manifest:
         """Whether the latest rows are of the build in `settings`. The first release recorded no fingerprint."""
         latest = self.later_builds[-1] if self.later_builds else self.settings
         return bool(latest.get("fingerprint") == settings["fingerprint"])
+
+    def without_idle_build(self, missing_rows: list[list[int]]) -> "Manifest":
+        """Forgets the latest build if it was stopped before its first row."""
+        if self.later_builds and self.later_builds[-1].get("rows") == missing_rows:
+            return replace(self, later_builds=self.later_builds[:-1])
+        return self
 
     def continued(self, settings: Mapping[str, Any], new_rows: list[list[int]]) -> "Manifest":
         build = {key: settings[key] for key in _BUILD_KEYS} | {"first_row": new_rows[0][0], "rows": new_rows}
@@ -59,7 +64,7 @@ def engine_settings(engine: Engine, model: str, options: Mapping[str, Any]) -> d
     return {
         "sennit": __version__,
         "fingerprint": build_fingerprint(),
-        "model": _model_digest(Checkpoint.open(model).folder),
+        "model": _model_digest(Checkpoint.open(model)),
         **chosen,
         "dtype": engine.dtype,
         "isa": machine.isa(),
@@ -79,9 +84,8 @@ class ManifestFile:
             file = files.enter_context(path.open("a+b"))
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                is_held = (
-                    os.fstat(file.fileno()).st_nlink > 0
-                )  # else another run has just removed or replaced it
+                # Without a link, another run has just removed or replaced it.
+                is_held = os.fstat(file.fileno()).st_nlink > 0
             except BlockingIOError:
                 is_held = False
             if not is_held:
@@ -123,10 +127,11 @@ class ManifestFile:
 
     def write(self, manifest: Manifest) -> None:
         """Replaces the file whole. The new one is locked before it takes the name, so the job stays held."""
-        partial = self._path.with_name(f".{self._path.name}.partial")
+        partial = self._path.with_suffix(".new")
         try:
             partial.write_text(json.dumps({"version": FORMAT_VERSION, **asdict(manifest)}, indent=2) + "\n")
             file = self._files.enter_context(partial.open("r+b"))
+            shutil.copymode(self._path, partial)
             fcntl.flock(file, fcntl.LOCK_EX)
             os.fsync(file.fileno())
             partial.replace(self._path)
@@ -135,14 +140,11 @@ class ManifestFile:
         self._file = file
 
 
-def _model_digest(folder: Path) -> str:
+def _model_digest(checkpoint: Checkpoint) -> str:
     """Of the files' contents, so that a model may move, and one that was trained further is another."""
-    digest, names = hashlib.sha256(), hub.model_files(folder)
-    if is_export(folder):
-        found = {path for pattern in _EXPORT_FILES for path in folder.rglob(pattern)}
-        names = sorted({*names, *(path.relative_to(folder).as_posix() for path in found if path.is_file())})
-    for name in names:
-        target = (folder / name).resolve()
+    digest = hashlib.sha256()
+    for path in checkpoint.files():
+        name, target = path.relative_to(checkpoint.folder).as_posix(), path.resolve()
         if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
             content = target.name  # the hub's cache names a large file by its SHA-256
         else:

@@ -100,9 +100,13 @@ def run_job(
         states = output.recover(num_rows)
         num_kept = num_rows - states.count(MISSING)
         tally = Tally(num_rows, num_kept, num_kept, states.count(FAILED))
-        if num_kept < num_rows and not manifest.is_current(settings):
-            tally.first_new_row = states.index(MISSING)
-            manifest_file.write(manifest := manifest.continued(settings, _missing_ranges(states)))
+        if missing_rows := _missing_ranges(states):
+            stored, manifest = manifest, manifest.without_idle_build(missing_rows)
+            if not manifest.is_current(settings):
+                tally.first_new_row = missing_rows[0][0]
+                manifest = manifest.continued(settings, missing_rows)
+            if manifest != stored:
+                manifest_file.write(manifest)
         report(tally, None)
         if num_kept < num_rows:
             outcomes = engines.run(_missing(source, bytes(states)), num_rows - num_kept, manifest)

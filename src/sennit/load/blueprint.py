@@ -107,7 +107,7 @@ class Blueprint:
     def budget_bytes(self) -> int:
         """By default at most half of the memory that the weights leave."""
         if self.options.cache_memory is not None:
-            return self.options.cache_memory
+            return int(self.options.cache_memory)
         spare = max(self.weights.backend.available_memory() - self.weights.num_bytes, 0)
         longest = self._sufficient_budget(self.options.max_model_len or self.model.max_positions)
         return min(spare // 2, max(_USUAL_BUDGET_BYTES, 2 * longest))

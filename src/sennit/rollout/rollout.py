@@ -157,6 +157,12 @@ def _check_prompts(prompts: Any, max_new_tokens: int, model: LoadedModel) -> lis
     for index, prompt in enumerate(prompts):
         name = f"prompt {index}"
         tokens = checks.token_ids(prompt, name)
-        checks.require_room(len(tokens), max_new_tokens, f"max_new_tokens={max_new_tokens}", name)
+        checks.require_room(
+            len(tokens),
+            max_new_tokens,
+            f"max_new_tokens={max_new_tokens}",
+            name,
+            "shorten it or lower max_new_tokens",
+        )
         checked.append(tokens)
     return checked

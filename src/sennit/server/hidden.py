@@ -18,13 +18,13 @@ class HiddenStatesPolicy:
     """Decides which hidden states a request gets."""
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
-        self._planner = engine.intake.tap_planner
+        self._engine = engine
         self._connector = None
         if settings.hidden_states_dir is not None:
             last, layers = engine.num_layers, settings.hidden_states_layers
             if layers is None:
                 layers = sorted({min(2, last), last // 2, max(last - 3, 0), last})
-            self._layers = self._planner.resolve(layers)
+            self._layers = self._engine.resolve_layers(layers)
             self._connector = SafetensorsConnector(
                 settings.hidden_states_dir, model=settings.model_name, lock_files=True
             )
@@ -45,7 +45,9 @@ class HiddenStatesPolicy:
             )
         if inline:
             with blaming("hidden_states.layers", "layers"):
-                return HiddenStatesParams(**{**dict(inline), "layers": self._planner.resolve(inline.layers)})
+                return HiddenStatesParams(
+                    **{**dict(inline), "layers": self._engine.resolve_layers(inline.layers)}
+                )
         if self._connector is None:
             return None
         return HiddenStatesParams(

@@ -58,7 +58,7 @@ def truncate(intake: Intake, body: PromptOptions, token_ids: list[int], max_toke
     if length is None:
         return token_ids
     if length == -1:
-        length = max(intake.checks.limits.max_model_len - (1 if max_tokens is None else max_tokens), 1)
+        length = max(intake.max_model_len - (1 if max_tokens is None else max_tokens), 1)
     check.integer("truncate_prompt_tokens", length, 1)
     return token_ids[-length:] if body.truncation_side == "left" else token_ids[:length]
 
