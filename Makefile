@@ -25,7 +25,7 @@ build: $(STAMPS)/sennit
 test: build $(STAMPS)/group-test
 	$(BIN)/python -m pytest $(ARGS)
 
-test-slow: build $(STAMPS)/group-test $(STAMPS)/group-clients $(STAMPS)/group-jobs
+test-slow: build $(STAMPS)/group-test $(STAMPS)/group-clients $(STAMPS)/group-jobs $(STAMPS)/group-converter
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 # These two need the Debian packages that .ci/run installs.

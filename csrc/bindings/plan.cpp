@@ -139,10 +139,11 @@ void bind_plan(nb::module_& module) {
       "softcap"_a = 0.0, "slopes"_a = none, "sinks"_a = none, "partials"_a = none);
   def_op<Convolve, A, A, A, Maybe, Activation, A, int>(
       plan, "convolve", "x"_a, "out"_a, "taps"_a, "bias"_a.none(), "activation"_a, "states"_a, "track"_a);
-  def_op<DeltaRule, A, A, A, A, A, A, A, int, int, int, float, bool, Maybe, Maybe, float, float, bool, Maybe>(
-      plan, "delta_rule", "queries"_a, "keys"_a, "values"_a, "gates"_a, "betas"_a, "out"_a, "states"_a,
-      "track"_a, "key_heads"_a, "value_heads"_a, "scale"_a, "normalize"_a = false, "a_log"_a = none,
-      "dt_bias"_a = none, "lower_bound"_a = 0.0, "beta_range"_a = 0.0, "packed"_a = true, "sources"_a = none);
+  def_op<DeltaRule, A, A, A, A, A, A, A, int, int, int, float, bool, Maybe, Maybe, float, float, bool, Maybe,
+         bool>(plan, "delta_rule", "queries"_a, "keys"_a, "values"_a, "gates"_a, "betas"_a, "out"_a,
+               "states"_a, "track"_a, "key_heads"_a, "value_heads"_a, "scale"_a, "normalize"_a = false,
+               "a_log"_a = none, "dt_bias"_a = none, "lower_bound"_a = 0.0, "beta_range"_a = 0.0,
+               "packed"_a = true, "sources"_a = none, "tiled_heads"_a = false);
   def_op<MambaScan, A, A, A, A, A, A, int, int, A, A, A, float, float>(
       plan, "mamba_scan", "x"_a, "b"_a, "c"_a, "dt"_a, "out"_a, "states"_a, "track"_a, "groups"_a, "a_log"_a,
       "dt_bias"_a, "skip"_a, "min_step"_a, "max_step"_a);

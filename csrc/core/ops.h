@@ -174,6 +174,7 @@ struct DeltaRule {
   float beta_range;  // unless zero, beta = beta_range * sigmoid(betas)
   bool packed;       // states are in the kernel's own order, not [head][key][value]
   Tensor sources;    // if present, the slots that sequences start from
+  bool tiled_heads;  // value head j reads key head j % key_heads, and not that of its run
 };
 
 // The step is softplus(dt + dt_bias) within its limits. dt, dt_bias, a_log and skip have a column per head.

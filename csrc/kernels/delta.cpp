@@ -23,7 +23,9 @@ class Delta {
   void prepare(Part part, int first_row, int count) {
     part_ = part;
     first_row_ = first_row;
-    const int64_t first_key = int64_t{part.head} / (heads / op_.key_heads) * key_dim;
+    const int64_t key_head =
+        op_.tiled_heads ? part.head % op_.key_heads : part.head / (heads / op_.key_heads);
+    const int64_t first_key = key_head * key_dim;
     const bool per_channel = op_.gates.columns != heads;
     const Vec rate = op_.a_log ? exp(splat(op_.a_log.row<float>(0)[part.head])) : Vec{};
     for (int token = 0; token < count; ++token) {

@@ -323,6 +323,7 @@ class Plan:
         beta_range: float = 0.0,
         packed: bool = True,
         sources: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        tiled_heads: bool = False,
     ) -> None: ...
     def mamba_scan(
         self,

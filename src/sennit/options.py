@@ -24,7 +24,6 @@ _ADVICE = {
     "block_size": "pages have a fixed size; use cache_memory to size the cache",
     "tensor_parallel_size": "use threads",
     "pipeline_parallel_size": "use threads",
-    "device": "Sennit runs on the CPU; use threads",
     "enforce_eager": "there is no compile step; leave it out",
     "trust_remote_code": "a model's code is never run; leave it out",
     "enable_chunked_prefill": "prefill is always chunked; use max_num_batched_tokens",
@@ -73,12 +72,17 @@ class EngineOptions:
     )
     # Some rotary scalings depend on it.
     max_model_len: int | None = _option(None, int, "The longest sequence, prompt included.", **_FORMAT)
+    device: str = _option("cpu", str, "cpu, or cuda for an NVIDIA GPU.", **_FORMAT)
+    revision: str | None = _option(None, str, "A branch, tag or commit of a hub model.", decides_memory=True)
     threads: int | None = _option(None, int, "By default, one per usable physical core.")
     max_num_seqs: int = _option(64, int, "The most sequences in one step.")
     max_num_batched_tokens: int = _option(512, int, "The most tokens in one step.")
     max_step_seconds: float | None = _option(None, float, "Bounds a prefill step while others decode.")
     enable_prefix_caching: bool = _option(True, bool, "Reuse computed prefixes.")
     speculation: bool | Proposer = _option(True, bool, "Verify guessed tokens in each step.")  # noqa: RUF009
+    keep_quantized: bool = _option(
+        True, bool, "Keep a large model that is quantized at load, for the next start."
+    )
     load_format: str = _option("auto", str, "auto, or dummy for random weights.", decides_bits=True)
 
     @classmethod
@@ -107,6 +111,12 @@ class EngineOptions:
         check.choice("quantization", self.quantization, [None, "int8", "int4"])
         check.choice("kv_cache_dtype", self.kv_cache_dtype, ["auto", "int8"])
         check.choice("load_format", self.load_format, ["auto", "dummy"])
+        self.device = str(self.device)  # it may be a torch.device
+        if not re.fullmatch(r"cpu|cuda(:\d{1,3})?", self.device):
+            raise check.refuse("device", self.device, "'cpu', 'cuda' or a numbered GPU such as 'cuda:1'")
+        if not isinstance(self.revision, str | None) or self.revision == "":
+            raise check.refuse("revision", self.revision, "a branch, a tag or a commit")
+        check.flag("keep_quantized", self.keep_quantized)
         if self.threads is not None:
             self.threads = check.integer("threads", self.threads, 1, MAX_THREADS)
         if self.cache_memory is not None:

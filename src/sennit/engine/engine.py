@@ -3,12 +3,11 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from sennit.checkpoint import Checkpoint
 from sennit.engine.core import EngineCore, Stats
 from sennit.engine.intake import Intake
 from sennit.engine.outputs import Delta
@@ -18,9 +17,9 @@ from sennit.engine.request import Prompt, Request
 from sennit.engine.taps import TapPlanner
 from sennit.engine.thread import EngineThread
 from sennit.errors import GenerationError
-from sennit.load.loader import load_model
+from sennit.load.opening import open_and_load
 from sennit.options import EngineOptions
-from sennit.text import Tokenizer, end_token_ids
+from sennit.text import end_token_ids
 
 
 @dataclass(frozen=True)
@@ -42,13 +41,7 @@ class Engine:
     """
 
     def __init__(self, model: str | os.PathLike[str], options: EngineOptions) -> None:
-        checkpoint = Checkpoint.open(model)
-        stored = {} if options.load_format == "dummy" else checkpoint.tensors()
-        with ThreadPoolExecutor(1) as executor:
-            parsing = executor.submit(Tokenizer.load, checkpoint.folder)
-            loaded = load_model(checkpoint.config, stored, options, checkpoint.identity())
-            tokenizer = parsing.result()
-
+        checkpoint, loaded, tokenizer = open_and_load(model, options)
         decoder, layout = loaded.decoder, loaded.cache.layout
         self.vocab_size = decoder.vocab_size
         self.num_layers = decoder.num_layers

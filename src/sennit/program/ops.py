@@ -196,6 +196,7 @@ class DeltaRule(Op):
     scale: float
     a_log: Array
     dt_bias: Array
+    tiled_heads: bool = False  # value head j reads key head j % key_heads, and not that of its run
     label: str = "delta rule"
 
 
