@@ -12,6 +12,7 @@ from sennit.cache.specs import CacheLayout
 from sennit.checkpoint import Config, TensorSource
 from sennit.checkpoint.export import ExportConfig
 from sennit.checkpoint.quantized import SavedQuantization
+from sennit.checkpoint.tensor import QuantizedSource
 from sennit.errors import InvalidArgumentError
 from sennit.models import open_model
 from sennit.options import EngineOptions
@@ -62,10 +63,22 @@ def _choose_precision(dtype: str, config: Config, tensors: Mapping[str, TensorSo
     sizes: Counter[DType] = Counter()
     for source in tensors.values():
         if len(source.shape) > 1 and source.dtype in FLOAT_TYPES:
-            sizes[FLOAT_TYPES[source.dtype]] += source.shape[0] * source.shape[1]
+            # Beside blocks, the cache is in bf16: it has fp32's range, and a dot product on many CPUs.
+            held = DType.bfloat16 if isinstance(source, QuantizedSource) else FLOAT_TYPES[source.dtype]
+            sizes[held] += source.shape[0] * source.shape[1]
     declared = config.text("dtype", "torch_dtype", default="bfloat16")
     stored = sizes.most_common(1)[0][0] if sizes else DType.__members__.get(declared, DType.bfloat16)
     return Precision(stored, stored, as_stored=True)
+
+
+def _refuse_blocks(tensors: Mapping[str, TensorSource], quantization: str) -> None:
+    for name, source in tensors.items():
+        if isinstance(source, QuantizedSource):
+            raise InvalidArgumentError(
+                f"quantization is {quantization!r}, but the model is already quantized ({name!r} is "
+                f"{source.encoding.name}), and is never rounded again; leave it out",
+                "quantization",
+            )
 
 
 def _saved_precision(saved: SavedQuantization, options: EngineOptions) -> Precision:
@@ -95,6 +108,8 @@ class Blueprint:
             self.tensors, precision = dict(stored), _saved_precision(saved, options)
         else:
             self.tensors = self.model.canonical(stored)
+            if options.quantization and not isinstance(config, ExportConfig):
+                _refuse_blocks(self.tensors, options.quantization)
             precision = replace(
                 _choose_precision(options.dtype, self.model.config, self.tensors),
                 quantization=DType[options.quantization] if options.quantization else None,

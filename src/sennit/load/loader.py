@@ -19,7 +19,7 @@ from sennit.options import EngineOptions
 from sennit.program.program import Work
 from sennit.program.protocols import Backend, Executor
 from sennit.program.recorder import Recorder
-from sennit.weights.weights import Weights
+from sennit.weights.weights import Progress, Weights
 
 
 @dataclass
@@ -80,7 +80,11 @@ def prepare(config: Config, stored: Mapping[str, TensorSource], options: EngineO
 
 
 def load_model(
-    config: Config, stored: Mapping[str, TensorSource], options: EngineOptions, identity: str | None = None
+    config: Config,
+    stored: Mapping[str, TensorSource],
+    options: EngineOptions,
+    identity: str | None = None,
+    on_progress: Progress | None = None,
 ) -> LoadedModel:
     """`identity` names the config and the weights. Without one, they are taken to be like no others."""
     blueprint = prepare(config, stored, options)
@@ -102,7 +106,7 @@ def load_model(
         identity = None
         weights.load_random()
     else:
-        weights.load(blueprint.tensors)
+        weights.load(blueprint.tensors, on_progress)
     provenance = Provenance(
         weights=identity or _unique_identity(),
         options=options.deciding(),

@@ -63,6 +63,10 @@ class Encoding:
     dtype: DType
     wide: bool = False  # quantized, with fp32 scales and any zero; else fp16 scales, and 128 as int8's zero
 
+    @property
+    def name(self) -> str:
+        return self.dtype.name
+
 
 class Blocks(NamedTuple):
     """Quantized rows, in a plain form that no back end has a say in.

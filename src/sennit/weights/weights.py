@@ -27,6 +27,8 @@ _LIMITS = {
 # Writes a stored tensor of the declared shape into the memory that was set aside for it. It must give the
 # packer the tensor's rows first to last, because `Weights.quantize` saves them in the order that it sees.
 Fill = Callable[[TensorSource, Packer], None]
+# Is told the weights that are done, and their total.
+Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
@@ -154,10 +156,10 @@ class Weights:
                     f"so it needs a wider type; {outcome}"
                 )
 
-    def load(self, tensors: Mapping[str, TensorSource]) -> None:
+    def load(self, tensors: Mapping[str, TensorSource], on_progress: Progress | None = None) -> None:
         """Fill checked tensors in place."""
         self._weigh_inputs(tensors)
-        self._fill(tensors, Packer(self.backend, self._importance))
+        self._fill(tensors, Packer(self.backend, self._importance), on_progress)
 
     def quantize(self, tensors: Mapping[str, TensorSource]) -> Iterator[tuple[str, list[Blocks]]]:
         """Like `load`, and yields each tensor's name and slices. One that stays in floats has none."""
@@ -182,6 +184,12 @@ class Weights:
             self._fill(tensors, Packer(self.backend, search=False))
             self._importance = self.calibrate()
 
-    def _fill(self, tensors: Mapping[str, TensorSource], packer: Packer) -> None:
+    def _fill(
+        self, tensors: Mapping[str, TensorSource], packer: Packer, on_progress: Progress | None = None
+    ) -> None:
+        done, total = 0, sum(math.prod(source.shape) for source in tensors.values())
         for name, source in tensors.items():
             self._slots[name].fill(source, packer)
+            done += math.prod(source.shape)
+            if on_progress is not None:
+                on_progress(done, total)
