@@ -56,7 +56,7 @@ def _read_prompts(model: str, text: str | None, context: int) -> list[list[int]]
     from sennit.quantize.quality import CHUNK_TOKENS, read_sample
     from sennit.text import Tokenizer
 
-    if tokenizer := Tokenizer.load(Checkpoint.open(model).folder):
+    if tokenizer := Tokenizer.load(Checkpoint.open(model).tokenizer_source):
         return read_sample(tokenizer, text, min(CHUNK_TOKENS, context))
     if text is not None:
         raise InvalidArgumentError(f"{model} has no tokenizer, which --text needs; leave --text out")

@@ -15,6 +15,6 @@ def open_and_load(
     checkpoint = Checkpoint.open(model)
     stored = {} if options.load_format == "dummy" else checkpoint.tensors()
     with ThreadPoolExecutor(1) as executor:
-        parsing = executor.submit(Tokenizer.load, checkpoint.folder)
+        parsing = executor.submit(Tokenizer.load, checkpoint.tokenizer_source)
         loaded = load_model(checkpoint.config, stored, options, checkpoint.identity())
         return checkpoint, loaded, parsing.result()
