@@ -3,14 +3,22 @@
 import hashlib
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
 from safetensors.numpy import save
+
+from sennit.checkpoint import Checkpoint
+from sennit.checkpoint.variants import choose_gguf
+from sennit.errors import InvalidArgumentError
 
 COMMIT = "1" * 40
 NEEDED = {
@@ -28,13 +36,37 @@ from sennit.checkpoint import Checkpoint
 checkpoint = Checkpoint.open("owner/model", config_only={0})
 print([] if {0} else sorted(checkpoint.tensors()), "huggingface_hub" in sys.modules)
 """
+FETCH = """
+import json
+from sennit.checkpoint import hub
+from sennit.errors import SennitError
+def fetch(name, revision):
+    try:
+        assert hub.is_on_hub(name)
+        return str(hub.fetch(name, revision, config_only=False)).partition("/snapshots/")[2]
+    except SennitError as error:
+        return str(error)
+print(json.dumps([fetch(*call) for call in {0}]))
+"""
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        files, path = self.server.files, self.path.partition("?")[0]
+        path = unquote(self.path.partition("?")[0])
+        self.server.requests.append(path)
+        revision = (re.search("/(?:resolve|tree|revision)/([^/]+)", path) or [None, "main"])[1]
+        revisions = {"main": (COMMIT, self.server.files)} | self.server.revisions
+        found = [entry for name, entry in revisions.items() if revision in (name, entry[0])]
+        if not found:
+            return self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        commit, files = found[0]
+        headers = {"X-Repo-Commit": commit}
         if "/resolve/" in path:
-            body = files[name := path.split("/", 5)[5]]
+            if (body := files.get(name := path.split("/", 5)[5])) is None:
+                return self.reply(404, b"{}", headers | {"X-Error-Code": "EntryNotFound"})
+            if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                self.server.spans.append(len(body := body[int(span[1]) : int(span[2]) + 1]))
+                return self.reply(206, body, headers)
             if self.command == "GET":
                 self.server.downloads.append(name)
         elif "/tree/" in path:
@@ -42,14 +74,19 @@ class Handler(BaseHTTPRequestHandler):
             body = json.dumps(tree).encode()
         else:
             siblings = [{"rfilename": name} for name in files]
-            body = json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": siblings}).encode()
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", digest(body))
-        self.send_header("X-Repo-Commit", COMMIT)
+            body = json.dumps({"id": "owner/model", "sha": commit, "siblings": siblings}).encode()
+        return self.reply(200, body, headers)
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": str(len(body)), "ETag": digest(body)}).items():
+            self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
 
     def do_HEAD(self):
         self.do_GET()
@@ -63,21 +100,31 @@ def digest(body):
 def hub(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.downloads = NEEDED | {name: name.encode() for name in UNNEEDED}, []
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    server.revisions, server.requests, server.spans = {}, [], []
+    threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))} | {
         "HF_HOME": str(tmp_path),
+        "SENNIT_CACHE": str(tmp_path / "sennit"),
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "no_proxy": "127.0.0.1",
     }
 
-    def open_model(config_only=False, **variables):
+    def run(code, **variables):
+        """The last line that the code prints, or its error."""
         server.downloads.clear()
-        command = [sys.executable, "-c", OPEN.format(config_only)]
+        server.requests.clear()
+        command = [sys.executable, "-c", code]
         result = subprocess.run(command, env=environment | variables, capture_output=True, text=True)
         return (result.stdout or result.stderr).splitlines()[-1]
 
-    server.open_model = open_model
+    def fetch(*calls, **variables):
+        """For each name, or name and revision: the model's path in its snapshot, or the error."""
+        calls = [[call, None] if isinstance(call, str) else call for call in calls]
+        return json.loads(run(FETCH.format(calls), **variables))
+
+    server.run, server.fetch = run, fetch
+    server.open_model = lambda config_only=False, **variables: run(OPEN.format(config_only), **variables)
     yield server
     server.shutdown()
     server.server_close()
@@ -127,4 +174,100 @@ def test_onnx_exports_in_folders_are_pointed_out(hub):
     hub.files = {
         f"{folder}/{name}": body for folder in ("a-gpu", "cpu/int4") for name, body in EXPORT.items()
     }
-    assert "hf download owner/model --include 'cpu/int4/*'" in hub.open_model()
+    refusal, folder = hub.fetch("owner/model", "hf://owner/model/cpu/int4")
+    assert refusal.endswith("such as hf://owner/model/cpu/int4")
+    assert folder == f"{COMMIT}/cpu/int4"
+    assert set(hub.downloads) == {f"cpu/int4/{name}" for name in EXPORT}
+
+
+GGUFS = [
+    "BF16/m-BF16-00001-of-00002.gguf",
+    "BF16/m-BF16-00002-of-00002.gguf",
+    "m-IQ4_XS.gguf",
+    "m-Q4_K_M.gguf",
+    "m-Q8_0.gguf",
+    "m-UD-Q4_K_M.gguf",
+    "m-UD-Q4_K_XL.gguf",
+    "m.f16.gguf",
+    "m[v2]-Q6_K.gguf",
+    "a-mmproj-F16.gguf",
+    "imatrix.gguf",
+]
+
+
+def test_a_tag_or_an_address_downloads_one_gguf_model(hub):
+    hub.files = {name: name.encode() for name in (*GGUFS, "README.md", "config.json")}
+    wanted = {
+        "owner/model": "m-Q4_K_M.gguf",
+        "owner/model:q4_k_xl": "m-UD-Q4_K_XL.gguf",
+        "owner/model:F16": "m.f16.gguf",
+        "hf.co/owner/model:BF16": GGUFS[0],
+        "owner/model:Q6_K": "m[v2]-Q6_K.gguf",
+        "https://huggingface.co/owner/model/tree/main/BF16": GGUFS[0],
+        f"https://huggingface.co/owner/model/blob/main/{GGUFS[1]}": GGUFS[0],
+        "https://huggingface.co/owner/model/resolve/main/m-IQ4_XS.gguf?download=true": "m-IQ4_XS.gguf",
+        "https://huggingface.co/owner/model?show_file_info=m-IQ4_XS.gguf": "m-IQ4_XS.gguf",
+    }
+    paths = [f"{COMMIT}/{name}" for name in wanted.values()]
+    assert hub.fetch(*wanted) == paths
+    assert sorted(hub.downloads) == sorted({*wanted.values(), GGUFS[1]})
+    assert hub.fetch(*wanted, "owner/model:Q4_K_M") == [*paths, paths[0]]
+    assert hub.requests == []
+    lacking, unknown = hub.fetch("owner/model:Q8_0", "owner/model:Q4_K", HF_HUB_OFFLINE="1")
+    assert "it lacks m-Q8_0.gguf" in lacking
+    assert "no GGUF file for Q4_K. It has BF16/m-BF16-00001-of-00002.gguf, m-IQ4_XS.gguf" in unknown
+
+
+def test_with_no_tag_q4_k_m_comes_before_q8_0_and_that_before_any():
+    assert choose_gguf("repo", ["a-Q2_K.gguf", "b-Q8_0.gguf", "c-UD-Q4_K_M.gguf"], None) == "c-UD-Q4_K_M.gguf"
+    assert choose_gguf("repo", ["a-Q2_K.gguf", "b-Q8_0.gguf", "mtp-Q4_K_M.gguf"], None) == "b-Q8_0.gguf"
+    assert choose_gguf("repo", ["z.gguf", "mmproj.gguf"], None) == "z.gguf"
+
+
+def test_what_names_no_model_is_refused_before_any_download(hub):
+    hub.files = NEEDED | {"m-Q8_0-00001-of-00002.gguf": b"first"}
+    refusals = {
+        ("owner/model:Q8_0", None): "has no file m-Q8_0-00002-of-00002.gguf",
+        ("hf://owner/model/other.gguf", None): "has no file other.gguf",
+        ("owner/model", "v9"): "has no revision 'v9'",
+        ("hf://owner/model@v1", "v2"): "the address names 'v1'",
+        ("hf://datasets/owner/model", None): "isn't the address of a model",
+        ("https://models.invalid/m.gguf", None): "isn't the address of a model on the hub",
+    }
+    for message, expected in zip(hub.fetch(*refusals), refusals.values(), strict=True):
+        assert expected in message
+    assert hub.downloads == []
+
+
+def test_a_revision_is_kept_apart_from_main(hub, tmp_path):
+    other = "2" * 40
+    hub.revisions["v1"] = (other, NEEDED | {"tokenizer.json": b'{"b": 2}'})
+    calls = [("owner/model", "v1"), "owner/model", ("owner/model", other), "hf.co/owner/model/tree/v1"]
+    assert hub.fetch(*calls) == hub.fetch(*calls, HF_HUB_OFFLINE="1") == [other, COMMIT, other, other]
+    with pytest.raises(InvalidArgumentError, match="not on the hub"):
+        Checkpoint.open(tmp_path, revision="v1")
+
+
+def test_a_newer_commit_is_used_once_the_client_has_downloaded_it(hub):
+    newer = "3" * 40
+    assert hub.fetch("owner/model") == [COMMIT]
+    hub.revisions["main"] = (newer, NEEDED | {"tokenizer.json": b'{"b": 2}'})
+    update = "import huggingface_hub; huggingface_hub.snapshot_download('owner/model')"
+    assert hub.run(update + FETCH.format([("owner/model", None)])) == json.dumps([newer])
+
+
+def test_a_cache_that_transformers_filled_loads_offline(hub, tmp_path):
+    hub.files |= {"chat_template.json": b'{"chat_template": "x"}'}
+    fill = (
+        f"import huggingface_hub as h; print(h.snapshot_download('owner/model', allow_patterns={[*NEEDED]}))"
+    )
+    snapshot = Path(hub.run(fill))
+    assert hub.open_model(HF_HUB_OFFLINE="1") == "['x', 'y'] True"
+
+    (snapshot / "tokenizer.json").rename(tmp_path / "away")
+    assert "it lacks tokenizer.json" in hub.open_model(HF_HUB_OFFLINE="1")
+    (tmp_path / "away").rename(snapshot / "tokenizer.json")
+    shutil.rmtree(snapshot.parents[1] / "trees")  # as older clients leave a cache
+    assert hub.open_model(HF_HUB_OFFLINE="1") == "['x', 'y'] True"
+    assert hub.open_model() == "['x', 'y'] True"
+    assert hub.downloads == ["chat_template.json"]

@@ -67,11 +67,14 @@ def test_external_data_stays_in_the_folder_but_for_the_hub_caches_links(tmp_path
     outside = export() / "model.onnx.data"
     with refused("inside the model's folder"):
         InferenceSession(edited(export(), tmp_path / "absolute", external(location=outside)) / "model.onnx")
-    folder = edited(export(), tmp_path / "snapshots" / "revision" / "cpu")
+    repository = tmp_path / "models--owner--name"
+    folder = edited(export(), repository / "snapshots" / "revision" / "cpu")
     data = folder / "model.onnx.data"
-    (tmp_path / "blobs").mkdir()
-    data.symlink_to(data.rename(tmp_path / "blobs" / "digest"))
-    InferenceSession(folder / "model.onnx")
+    link = data
+    for store in (repository / "blobs", tmp_path / "blobs" / "ab"):  # its own, then the one that all share
+        store.mkdir(parents=True)
+        link.symlink_to(link := link.rename(store / "digest"))
+        InferenceSession(folder / "model.onnx")
     data.unlink()
     data.symlink_to(outside)
     with refused("a link out of"):

@@ -9,12 +9,11 @@ from typing import Any
 
 from sennit.checkpoint import hub
 from sennit.checkpoint.config import Config
-from sennit.checkpoint.export import is_export
 from sennit.checkpoint.folders import list_folder, open_folder
 from sennit.checkpoint.reader import Reader
 from sennit.checkpoint.tensor import TensorSource
-from sennit.checkpoint.variants import gguf_models, has_only_gguf
-from sennit.errors import CheckpointError
+from sennit.checkpoint.variants import gguf_models, has_only_gguf, listed
+from sennit.errors import CheckpointError, InvalidArgumentError
 
 
 @dataclass(frozen=True)
@@ -24,20 +23,25 @@ class Checkpoint:
     reader: Reader
 
     @classmethod
-    def open(cls, model: str | os.PathLike[str], *, config_only: bool = False) -> "Checkpoint":
-        """Open a file, a folder or a hub id. With `config_only`, only config.json is downloaded, or a whole export."""
+    def open(
+        cls, model: str | os.PathLike[str], *, revision: str | None = None, config_only: bool = False
+    ) -> "Checkpoint":
+        """Open a file, a folder, or a hub id or address. `config_only` downloads no safetensors."""
         if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
             raise CheckpointError(f"The model is {model!r}; expected a GGUF file, a folder or a hub id.")
         path = Path(os.path.expanduser(name))
-        if not os.path.exists(path):
-            if not isinstance(model, str) or not hub.is_hub_id(name) or name.lower().endswith(".gguf"):
-                raise CheckpointError(
-                    f"There is no folder or file {name!r}. Pass a GGUF file, a folder or a hub id (owner/name)."
+        if os.path.exists(path):
+            if revision is not None:
+                raise InvalidArgumentError(
+                    f"revision is {revision!r}, but {name} is on this machine and not on the hub; leave it out",
+                    "revision",
                 )
-            path = hub.fetch(name, config_only=True)
-            if not config_only and not is_export(path):
-                open_folder(name, path, config_only=True)  # refuse a model before downloading its weights
-                path = hub.fetch(name, config_only=False)
+        elif isinstance(model, str) and hub.is_on_hub(name):
+            path = hub.fetch(name, revision, config_only=config_only)
+        else:
+            raise CheckpointError(
+                f"There is no folder or file {name!r}. Pass a GGUF file, a folder or a hub id (owner/name)."
+            )
         return cls(_open_path(name, path, config_only=config_only))
 
     @property
@@ -86,8 +90,9 @@ def _open_path(name: str, path: Path, *, config_only: bool) -> Reader:
     # With no model among them, the reader can say what the first file is.
     models = gguf_models(names) or sorted(name for name in names if name.lower().endswith(".gguf"))[:1]
     if len(models) > 1:
-        listed = ", ".join(models[:8]) + ", ..." * (len(models) > 8)
-        raise CheckpointError(f"{path} holds {len(models)} GGUF models ({listed}). Pass the path of one.")
+        raise CheckpointError(
+            f"{path} holds {len(models)} GGUF models ({listed(models)}). Pass the path of one."
+        )
     return _open_gguf(name, path / models[0])
 
 

@@ -58,3 +58,9 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} holds a {type(content).__name__}; expected a JSON object.")
     return content
+
+
+def cache_folder() -> Path:
+    """Where Sennit keeps what it can make again."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.abspath(os.path.expanduser(os.environ.get("SENNIT_CACHE") or f"{home}/sennit")))

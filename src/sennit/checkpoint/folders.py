@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sennit.checkpoint import hub
 from sennit.checkpoint.config import Config
 from sennit.checkpoint.export import ExportConfig, is_export
 from sennit.checkpoint.files import read_json
+from sennit.checkpoint.listing import CONFIG_FILE, model_files
 from sennit.checkpoint.quantized import SavedQuantization, list_quantized
 from sennit.checkpoint.reader import Reader
 from sennit.checkpoint.tensor import TensorSource
@@ -28,7 +28,7 @@ class _FolderReader:
         return self.folder
 
     def files(self) -> list[Path]:
-        return [self.folder / name for name in hub.model_files(self.folder)]
+        return [self.folder / name for name in model_files(self.folder)]
 
     def end_token_settings(self) -> dict[str, Any]:
         return {
@@ -73,11 +73,11 @@ def open_folder(name: str, folder: Path, *, config_only: bool) -> Reader:
         export = ExportConfig(folder)
         return ExportReader(name, folder, export, export.search)
     names = list_folder(folder)
-    if not config_only or hub.CONFIG_FILE not in names:
+    if not config_only or CONFIG_FILE not in names:
         refuse_other_formats(str(folder), names)
-    if hub.CONFIG_FILE not in names:
+    if CONFIG_FILE not in names:
         raise CheckpointError(f"{folder} has no config.json. Pass the folder that save_pretrained wrote.")
-    config = Config(read_json(folder / hub.CONFIG_FILE))
+    config = Config(read_json(folder / CONFIG_FILE))
     generation_config = read_json(folder / "generation_config.json", optional=True)
     if saved := SavedQuantization.of(config):
         return SavedReader(name, folder, config, generation_config, saved)

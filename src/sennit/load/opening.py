@@ -12,7 +12,7 @@ from sennit.text import Tokenizer
 def open_and_load(
     model: str | os.PathLike[str], options: EngineOptions
 ) -> tuple[Checkpoint, LoadedModel, Tokenizer | None]:
-    checkpoint = Checkpoint.open(model)
+    checkpoint = Checkpoint.open(model, revision=options.revision)
     stored = {} if options.load_format == "dummy" else checkpoint.tensors()
     with ThreadPoolExecutor(1) as executor:
         parsing = executor.submit(Tokenizer.load, checkpoint.tokenizer_source)

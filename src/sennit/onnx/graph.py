@@ -174,8 +174,9 @@ def _locate(name: str, tensor: TensorProto, folder: Path | None, num_bytes: int)
     path = folder / location
     if not os.path.isfile(path):
         raise CheckpointError(f"The weights file {path} is missing. Export or download the model again.")
-    # A link may lead out of the folder only as the hub cache's do: to its own repository's blobs.
-    homes = [folder, *(parent.parent / "blobs" for parent in folder.parents if parent.name == "snapshots")]
+    # A link may lead out of the folder only as the hub cache's do: to its repository's blobs, or the shared ones.
+    repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
+    homes = [folder, *(owner / "blobs" for repo in repositories for owner in (repo, repo.parent))]
     if not any(path.resolve().is_relative_to(home.resolve()) for home in homes):
         raise CheckpointError(f"{path} is a link out of the model's folder; copy the file there instead")
     length, size = int(entries.get("length", num_bytes)), path.stat().st_size

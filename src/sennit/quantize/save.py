@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from sennit import validation as check
-from sennit.checkpoint import BFLOAT16, Checkpoint, TensorSource, hub, read_json
+from sennit.checkpoint import BFLOAT16, Checkpoint, TensorSource, listing, read_json
 from sennit.checkpoint.export import ExportConfig
 from sennit.checkpoint.files import one_line
 from sennit.checkpoint.quantized import MANIFEST_FILE, SavedQuantization, checksum
@@ -44,11 +44,11 @@ def save_quantized(
         weights, tensors = blueprint.weights, blueprint.tensors
         weights.check_values(tensors, "nothing was saved")
 
-        for name in hub.settings_files(checkpoint.folder):
+        for name in listing.settings_files(checkpoint.folder):
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(checkpoint.folder / name, folder / name)
         section = SavedQuantization(quantization, weights.precision.weights.name).as_section()
-        config = folder / hub.CONFIG_FILE
+        config = folder / listing.CONFIG_FILE
         _write_json(config, read_json(config) | {"quantization_config": section})
 
         writer = _Writer(folder, has_zeros=quantization == "int4")
@@ -102,7 +102,7 @@ class _Writer:
             save_file(self._shard, path)
         except SafetensorError as error:
             raise OSError(one_line(error)) from error
-        shutil.copymode(self._folder / hub.CONFIG_FILE, path)  # safetensors ignores the umask
+        shutil.copymode(self._folder / listing.CONFIG_FILE, path)  # safetensors ignores the umask
         self._files[path.name] = {"bytes": path.stat().st_size, "crc32": checksum(path)}
         self._shard = {}
 
