@@ -29,6 +29,7 @@ class StateShape:
     taps: int  # of the convolution
     activation: Activation  # after it
     epsilon: float
+    tiled_heads: bool = False  # head j reads key head j mod key_heads, where otherwise neighbours share one
 
     def __post_init__(self) -> None:
         if self.heads % self.key_heads:
@@ -102,6 +103,7 @@ class _DeltaRule(_Recurrent):
                 scale=shape.key_dim**-0.5,
                 a_log=self._a_log,
                 dt_bias=self._dt_bias,
+                tiled_heads=shape.tiled_heads,
             )
         )
         return out
@@ -110,8 +112,9 @@ class _DeltaRule(_Recurrent):
 class GatedDeltaNet(_DeltaRule):
     """The delta rule with one decay per head."""
 
-    def __init__(self, scope: Scope, shape: StateShape) -> None:
+    def __init__(self, scope: Scope, shape: StateShape, output_gate: Activation = Activation.silu) -> None:
         super().__init__(scope, shape)
+        self._gate_activation = output_gate
         widths = {"qkv": shape.channels, "z": shape.value_width, "b": shape.heads, "a": shape.heads}
         self.entry = Linear.fused(
             scope, shape.hidden, {f"in_proj_{part}": width for part, width in widths.items()}, num_precise=2
@@ -124,7 +127,7 @@ class GatedDeltaNet(_DeltaRule):
         qkv, output_gate, betas, gates = self.entry.split(self.entry(recorder, x))
         mixed = recorder.recur(self._delta_rule, qkv, gates, betas)
         normed = self._norm.gated(
-            recorder, mixed, self._output.input_buffer(recorder), output_gate, Activation.silu
+            recorder, mixed, self._output.input_buffer(recorder), output_gate, self._gate_activation
         )
         self._output.add_to(recorder, normed, residual)
 

@@ -65,18 +65,23 @@ def _yarn(rope: Config, frequencies: Array) -> tuple[Array, float]:
     return frequencies * (1 - stretched + stretched / stretch), rope.number("attention_factor", default=scale)
 
 
+def _divided(rope: Config, key: str, frequencies: Array) -> Array:
+    """Each frequency over its entry in the list that `key` names."""
+    divisors = rope.items(key)
+    if len(divisors) != len(frequencies) or not all(
+        isinstance(x, int | float) and 0 < x < 1e38 for x in divisors
+    ):
+        raise CheckpointError(
+            f"the rotary setting {key} is {divisors!r:.60}; expected {len(frequencies)} positive numbers"
+        )
+    return frequencies / np.array(divisors, np.float32)
+
+
 def _longrope(rope: Config, frequencies: Array) -> tuple[Array, float]:
     original, stretch = _original_length(rope), _stretch(rope)
     key = "long_factor" if rope.integer("max_model_len", default=original) > original else "short_factor"
-    factors = rope.items(key)
-    if len(factors) != len(frequencies) or not all(
-        isinstance(x, int | float) and 0 < x < 1e38 for x in factors
-    ):
-        raise CheckpointError(
-            f"the rotary setting {key} is {factors!r:.60}; expected {len(frequencies)} positive numbers"
-        )
     scale = math.sqrt(1 + math.log(max(stretch, 1), max(original, 2)))
-    return frequencies / np.array(factors, np.float32), rope.number("attention_factor", default=scale)
+    return _divided(rope, key, frequencies), rope.number("attention_factor", default=scale)
 
 
 # Each maps the plain frequencies to the scaled ones, and gives the factor on cos and sin.
@@ -119,6 +124,8 @@ class Rotary:
         exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
         periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
         frequencies, scale = _SCALINGS[kind](rope, 1 / periods)
+        if "frequency_divisors" in rope:  # how a GGUF file gives Llama 3's scaling
+            frequencies = _divided(rope, "frequency_divisors", frequencies)
         reach = None
         if kind == "yarn":
             reach = max(int(_original_length(rope) * _stretch(rope)), rope.integer("max_position_embeddings"))

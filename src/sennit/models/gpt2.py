@@ -18,6 +18,7 @@ _KEYS = {
     "num_attention_heads": "n_head",
     "max_position_embeddings": "n_positions",
 }
+_PROJECTIONS = {".attn.c_proj.": ".attn.o_proj.", ".c_fc.": ".up_proj.", ".c_proj.": ".down_proj."}
 
 
 class Gpt2(PreNormDecoder):
@@ -36,9 +37,6 @@ class Gpt2(PreNormDecoder):
         ".ln_f.": ".norm.",
         ".ln_1.": ".input_layernorm.",
         ".ln_2.": ".post_attention_layernorm.",
-        ".attn.c_proj.": ".attn.o_proj.",
-        ".c_fc.": ".up_proj.",
-        ".c_proj.": ".down_proj.",
     }
     activation_setting = ("activation_function", "gelu_new")
     has_learned_positions = True
@@ -66,8 +64,10 @@ class Gpt2(PreNormDecoder):
     def rename(self, name: str, source: TensorSource) -> Named:
         if name.endswith((".attn.bias", ".attn.masked_bias")):  # the causal mask
             return
-        if ".layers." in name and len(source.shape) == 2:
+        if ".c_" in name and len(source.shape) == 2:
             source = source.transposed()
+        for stored, declared in _PROJECTIONS.items():
+            name = name.replace(stored, declared)
         if ".c_attn." in name:
             yield from split_rows(
                 name, source, {name.replace("c_attn", f"{part}_proj"): self.hidden_size for part in "qkv"}

@@ -99,10 +99,10 @@ class GraniteHybrid(Granite):
 
     def feed_forward(self, scope: Scope, index: int) -> Layer:
         config, hidden = self.config, self.hidden_size
-        shared = Mlp.gated(
-            scope / "shared_mlp", hidden, config.integer("shared_intermediate_size"), self.activation
-        )
-        if not (experts := config.integer("num_local_experts", minimum=0, default=0)):
+        experts = config.integer("num_local_experts", minimum=0, default=0)
+        width = config.integer("shared_intermediate_size", minimum=0 if experts else 1)
+        shared = Mlp.gated(scope / "shared_mlp", hidden, width, self.activation) if width else None
+        if shared is not None and not experts:
             return shared
         routing = Routing(experts, config.integer("num_experts_per_tok"))
         return Experts(

@@ -37,9 +37,14 @@ def split_gated(prefix: str, name: str, source: TensorSource) -> Named:
 
 
 def unstack_experts(name: str, source: TensorSource, *, transposed: bool = False) -> Named:
-    """A tensor per expert, where one holds them all. Any other tensor passes through."""
+    """A tensor per expert, where one holds them all. Any other tensor passes through.
+
+    transformers' stacks may be `transposed`. Those with `*` in place of an expert's number never are.
+    """
     prefix, _, kind = name.removesuffix(".weight").rpartition(".")
-    if not prefix.endswith(".experts") or kind not in ("gate_up_proj", "down_proj"):
+    if prefix.endswith(".experts.*"):
+        prefix, transposed = prefix.removesuffix(".*"), False
+    elif not prefix.endswith(".experts") or kind not in ("gate_up_proj", "down_proj"):
         yield name, source
         return
     if len(source.shape) != 3:
@@ -48,7 +53,7 @@ def unstack_experts(name: str, source: TensorSource, *, transposed: bool = False
         )
     for index in range(source.shape[0]):
         expert = source.select(index).transposed() if transposed else source.select(index)
-        if kind == "down_proj":
-            yield f"{prefix}.{index}.down_proj.weight", expert
-        else:
+        if kind == "gate_up_proj":
             yield from split_gated(f"{prefix}.{index}.", name, expert)
+        else:
+            yield f"{prefix}.{index}.{kind}.weight", expert

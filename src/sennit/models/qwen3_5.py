@@ -49,6 +49,7 @@ class Qwen35(Llama):
             taps=config.integer("linear_conv_kernel_dim"),
             activation=self.activation,
             epsilon=self.epsilon,
+            tiled_heads=config.flag("linear_tiled_value_heads", default=False),  # as GGUF files order them
         )
 
     def mixer(self, scope: Scope, index: int) -> Layer:

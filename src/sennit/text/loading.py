@@ -11,6 +11,8 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from sennit.checkpoint import read_json, read_text
 from sennit.checkpoint.files import one_line
 from sennit.errors import CheckpointError
+from sennit.text.scored import mark_spaces
+from sennit.text.splitting import QWEN2_WORDS, byte_level_splitter
 from sennit.text.tiktoken import RANKS_FILE, from_ranks, reserved_tokens
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -22,14 +24,13 @@ _CLASS_TOKENS = {
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
 }
-_QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+
+# A tokenizer, its special tokens by role and its chat templates by name.
+TokenizerParts = tuple[tokenizers.Tokenizer, dict[str, str], dict[str, str]]
 
 
-def load_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[str, str]] | None:
-    """The tokenizer, its special tokens by role and its chat templates by name, if the folder has one."""
+def load_tokenizer(folder: Path) -> TokenizerParts | None:
+    """None if the folder has no tokenizer."""
     has_json = (folder / "tokenizer.json").exists()
     has_merges = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
     if not (has_json or has_merges or (folder / RANKS_FILE).exists()):
@@ -51,7 +52,7 @@ def load_tokenizer(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, str], 
             settings["added_tokens_decoder"] = reserved_tokens(folder, backend.get_vocab_size(), settings)
         named = _add_tokens(backend, folder, kind, settings)
         if not has_json:  # tokenizer.json has a post-processor of its own, which overrides these settings
-            _add_bos_and_eos(backend, named, settings)
+            add_bos_and_eos(backend, named, settings)
         templates = _read_templates(folder, settings)
     except CheckpointError:
         raise
@@ -76,14 +77,7 @@ def _from_json(folder: Path, kind: str, settings: Mapping[str, Any]) -> tokenize
     if kind == "LlamaTokenizer" and getattr(backend.model, "byte_fallback", False):
         # Old files put a space after every special token. transformers does so only if `legacy` is set.
         scheme = "always" if settings.get("legacy") else "first"
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        if settings.get("add_prefix_space") is False:
-            scheme = "never"
-        else:
-            steps.append(decoders.Strip(" ", left=1))
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-        backend.decoder = decoders.Sequence(steps)
+        mark_spaces(backend, "never" if settings.get("add_prefix_space") is False else scheme)
     elif kind == "GPT2Tokenizer" and backend.pre_tokenizer is not None:
         # SmolLM2's file splits off digits first. transformers leaves that step out, which changes how
         # white space before a digit is grouped.
@@ -102,14 +96,12 @@ def _from_merges(folder: Path, kind: str, settings: Mapping[str, Any]) -> tokeni
     merges = [(left, right) for left, right in pairs]
     backend = tokenizers.Tokenizer(models.BPE(read_json(folder / "vocab.json"), merges))
     backend.decoder = decoders.ByteLevel()
-    is_qwen, add_space = kind == "Qwen2Tokenizer", bool(settings.get("add_prefix_space"))
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_space, use_regex=not is_qwen)
-    if is_qwen:
+    add_space = bool(settings.get("add_prefix_space"))
+    if kind == "Qwen2Tokenizer":
         backend.normalizer = normalizers.NFC()
-        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN2_WORDS), "isolated")
-        backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+        backend.pre_tokenizer = byte_level_splitter(QWEN2_WORDS, add_prefix_space=add_space)
     else:
-        backend.pre_tokenizer = to_bytes
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_space)
     return backend
 
 
@@ -149,7 +141,7 @@ def _added_token(value: str | Mapping[str, Any], **overrides: bool) -> AddedToke
     return AddedToken(fields["content"], **(options | overrides))
 
 
-def _add_bos_and_eos(
+def add_bos_and_eos(
     backend: tokenizers.Tokenizer, named: Mapping[str, str], settings: Mapping[str, Any]
 ) -> None:
     before, after = (

@@ -6,22 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import decoders, models
 
 from sennit.checkpoint import read_text
 from sennit.errors import CheckpointError
 from sennit.text.pieces import BYTE_OF_CHARACTER
+from sennit.text.splitting import KIMI_WORDS, byte_level_splitter
 
 RANKS_FILE = "tiktoken.model"
 # Some releases reserve two more ids, which have no rows in the model.
 _NUM_RESERVED = 256
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_WORDS = (
-    rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}"
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 def from_ranks(folder: Path, kind: str) -> tokenizers.Tokenizer:
@@ -39,9 +33,7 @@ def from_ranks(folder: Path, kind: str) -> tokenizers.Tokenizer:
         if (left := token[:cut]) in ranks and (right := token[cut:]) in ranks
     ]
     backend = tokenizers.Tokenizer(models.BPE(ranks, merges, ignore_merges=True))
-    words = pre_tokenizers.Split(tokenizers.Regex(_WORDS), "isolated")
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+    backend.pre_tokenizer = byte_level_splitter(KIMI_WORDS)
     backend.decoder = decoders.ByteLevel()
     return backend
 

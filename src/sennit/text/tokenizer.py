@@ -7,8 +7,11 @@ from typing import Any
 
 import tokenizers
 
+from sennit.checkpoint.gguf import Metadata, is_gguf
+from sennit.checkpoint.gguf.shards import read_shards
 from sennit.errors import InvalidArgumentError
 from sennit.text.chat import ChatEncoder, ChatPrompt
+from sennit.text.gguf import load_gguf_tokenizer
 from sennit.text.loading import load_tokenizer
 from sennit.text.messages import check_text
 from sennit.text.pieces import Pieces
@@ -35,9 +38,14 @@ class Tokenizer:
         self._chat = ChatEncoder(backend, special, special_tokens, templates)
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str]) -> "Tokenizer | None":
-        """The tokenizer in `folder`, or None if it has no tokenizer files."""
-        parts = load_tokenizer(Path(folder))
+    def load(cls, folder: str | os.PathLike[str] | Metadata) -> "Tokenizer | None":
+        """The tokenizer in a folder, a GGUF file or that file's keys, or None if there is none."""
+        if isinstance(folder, Metadata):
+            parts = load_gguf_tokenizer(folder)
+        elif is_gguf(folder):
+            parts = load_gguf_tokenizer(read_shards(Path(folder))[1].metadata)
+        else:
+            parts = load_tokenizer(Path(folder))
         return None if parts is None else cls(*parts)
 
     @property

@@ -1,0 +1,144 @@
+"""The keys of a GGUF file's architecture, and the settings that all architectures spell alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sennit.checkpoint.gguf.header import Header
+from sennit.checkpoint.gguf.rotary import read_rotary
+from sennit.checkpoint.gguf.storage import StoredTensor
+from sennit.errors import CheckpointError
+
+Settings = dict[str, Any]  # in the spelling of config.json
+
+SOFTMAX, SIGMOID = 1, 2  # values of expert_gating_func
+_EMBEDDING = "token_embd.weight"
+
+
+class ModelKeys:
+    def __init__(self, header: Header, architecture: str) -> None:
+        self.keys = keys = header.metadata.section(architecture)
+        self.tensors: Mapping[str, StoredTensor] = header.tensors
+        # Layers that draft tokens come last, and are counted as blocks.
+        self.num_blocks = keys.integer("block_count")
+        self.num_layers = self.num_blocks - keys.integer("nextn_predict_layers", 0, minimum=0)
+        if self.num_layers < self.num_blocks and not self.has("attn_norm.weight"):
+            raise CheckpointError(
+                f"{keys.name} is a draft head (MTP) without its model. Pass the model's file."
+            )
+        if not 0 < self.num_layers <= len(self.tensors):
+            raise keys.refuse("block_count", f"as many layers as its {len(self.tensors)} tensors belong to")
+        self.hidden_size = keys.integer("embedding_length")
+        self.num_heads = self.uniform("attention.head_count")
+        if not self.num_heads:
+            raise keys.refuse("attention.head_count", "a positive integer")
+        self.head_dim = keys.integer("attention.key_length", max(self.hidden_size // self.num_heads, 1))
+
+    def layers_with(self, tensor: str) -> list[int]:
+        return [index for index in range(self.num_layers) if f"blk.{index}.{tensor}" in self.tensors]
+
+    def has(self, *tensors: str) -> bool:
+        """Whether a layer has one of these. No model has more layers than tensors."""
+        layers = range(min(self.num_layers, len(self.tensors)))
+        return any(f"blk.{index}.{tensor}" in self.tensors for index in layers for tensor in tensors)
+
+    def per_layer(self, key: str, default: int = 0) -> list[int]:
+        """A count or a flag that is given once, or for each layer."""
+        if not self.keys.is_list(key):
+            return [self.keys.integer(key, default, minimum=0)] * self.num_layers
+        values = self.keys.numbers(key, self.num_layers)
+        if values is None or values.dtype.kind == "f" or values.min() < 0:
+            raise self.keys.refuse(key, "a count for each layer")
+        return [int(value) for value in values]
+
+    def uniform(self, key: str, default: int = 0) -> int:
+        """A count that is the same in all layers that have it, or 0."""
+        counts = set(self.per_layer(key, default)) - {0}
+        if len(counts) > 1:
+            raise self.keys.refuse(key, "the same count in every layer")
+        return max(counts, default=0)
+
+    def layer_types(self, key: str, period: int, other: str) -> list[str]:
+        """`key` marks the layers of the `other` kind, or says after how many layers a full one comes."""
+        if self.keys.is_list(key):
+            return [other if marked else "full_attention" for marked in self.per_layer(key)]
+        period = self.keys.integer(key, period, minimum=0)
+        is_full = (period and (index + 1) % period == 0 for index in range(self.num_layers))
+        return ["full_attention" if full else other for full in is_full]
+
+    def layer_types_by_heads(self) -> list[str]:
+        """A recurrent layer has no heads of keys and values."""
+        heads = self.per_layer("attention.head_count_kv", self.num_heads)
+        return ["full_attention" if count else "linear_attention" for count in heads]
+
+    def common(self, model_type: str) -> Settings:
+        keys = self.keys
+        if _EMBEDDING not in self.tensors:
+            raise CheckpointError(f"{keys.name} has no tensor {_EMBEDDING}; expected a whole model.")
+        keys.require("attention.causal", True)
+        keys.require("embedding_length_out", self.hidden_size)
+        # The first counts a padded vocabulary. The others concern embeddings and images, or are never read.
+        keys.skip("vocab_size", "pooling_type", "deepstack_mapping", "n_deepstack_layers")
+        keys.skip("use_parallel_residual", "tensor_data_layout")
+        return {
+            "model_type": model_type,
+            "vocab_size": self.tensors[_EMBEDDING].shape[0],
+            "hidden_size": self.hidden_size,
+            "intermediate_size": self.uniform("feed_forward_length") or None,
+            "num_hidden_layers": self.num_layers,
+            "num_attention_heads": self.num_heads,
+            "num_key_value_heads": self.uniform("attention.head_count_kv", self.num_heads) or self.num_heads,
+            "max_position_embeddings": keys.integer("context_length"),
+            "tie_word_embeddings": "output.weight" not in self.tensors,
+            "attention_bias": self.has("attn_output.bias"),
+            "mlp_bias": self.has("ffn_down.bias"),
+        }
+
+    def rms(self) -> Settings:
+        self.keys.skip("attention.layer_norm_epsilon")  # copied from configs that have both
+        return {"rms_norm_eps": self.keys.number("attention.layer_norm_rms_epsilon")}
+
+    def rotated_heads(self) -> Settings:
+        self.keys.require("attention.value_length", self.head_dim)
+        rope = read_rotary(self.keys, self.tensors, self.head_dim)
+        # Both also stand outside the section, where a family's defaults would otherwise take their place.
+        return {
+            "head_dim": self.head_dim,
+            "rope_parameters": rope,
+            "partial_rotary_factor": rope.get("partial_rotary_factor", 1.0),
+            "original_max_position_embeddings": rope.get("original_max_position_embeddings"),
+        }
+
+    def like_llama(self, model_type: str) -> Settings:
+        return self.common(model_type) | self.rms() | self.rotated_heads()
+
+    def experts(self, gating: int = SOFTMAX) -> Settings:
+        self.keys.require("expert_gating_func", 0, gating)
+        return {
+            "num_local_experts": self.keys.integer("expert_count", 0, minimum=0),
+            "num_experts_per_tok": self.uniform("expert_used_count"),
+        }
+
+    def refuse_unread(self) -> None:
+        """Any key of the architecture may change the result, so none is passed over."""
+        for key, neutral in _NEUTRAL.items():
+            if key in self.keys.unread():
+                self.keys.require(key, *neutral)
+        for key in self.keys.unread():
+            raise self.keys.refuse(key, "no such key, since Sennit doesn't apply it to this architecture")
+
+
+# Values at which a key has no effect, for the architectures that don't read it.
+_NEUTRAL: dict[str, tuple[float, ...]] = {
+    "attention.sliding_window": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.clamp_kqv": (0,),
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "expert_count": (0,),
+    "expert_used_count": (0,),
+    "expert_feed_forward_length": (0,),
+    "expert_shared_feed_forward_length": (0,),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_weights_scale": (0, 1),
+}

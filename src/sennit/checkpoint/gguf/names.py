@@ -1,0 +1,73 @@
+"""transformers' names for GGUF's tensors. A name keeps its `.weight` or `.bias`, unless it is listed with it."""
+
+OUTSIDE_LAYERS = {
+    "token_embd": "model.embed_tokens",
+    "position_embd": "model.embed_positions",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+}
+
+
+def _feed_forward_names(dense: str, sparse: str, shared: str) -> dict[str, str]:
+    """Where a family keeps its MLP, its experts and its shared expert. `*` stands for all experts, stacked."""
+    names = {"ffn_gate_inp": f"{sparse}.gate", "ffn_gate_up_exps": f"{sparse}.experts.*.gate_up_proj"}
+    for part in ("gate", "up", "down"):
+        names[f"ffn_{part}"] = f"{dense}.{part}_proj"
+        names[f"ffn_{part}_exps"] = f"{sparse}.experts.*.{part}_proj"
+        names[f"ffn_{part}_shexp"] = f"{shared}.{part}_proj"
+    return names
+
+
+USUAL = {
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    **_feed_forward_names("mlp", "mlp", "mlp.shared_expert"),
+}
+LLAMA4 = _feed_forward_names("feed_forward", "feed_forward", "feed_forward.shared_expert")
+GEMMA = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
+GPT2 = {f"attn_{part}": f"attn.{part[0]}_proj" for part in ("q", "k", "v", "output")}
+QWEN_HYBRID = {
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_in": "linear_attn.in_proj_qkvz",
+    "ssm_ba": "linear_attn.in_proj_ba",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+}
+GRANITE = {
+    **_feed_forward_names("shared_mlp", "block_sparse_moe", "shared_mlp"),
+    "ssm_in": "mamba.in_proj",
+    "ssm_conv1d": "mamba.conv1d",
+    "ssm_norm": "mamba.norm",
+    "ssm_out": "mamba.out_proj",
+    "ssm_a": "mamba.A_log",
+    "ssm_d": "mamba.D",
+    "ssm_dt.bias": "mamba.dt_bias",
+}
+KIMI = {
+    **_feed_forward_names("mlp", "mlp", "mlp.shared_experts"),
+    **{f"ssm_conv1d_{part}": f"self_attn.{part}_conv1d" for part in "qkv"},
+    **{f"ssm_{part}": f"self_attn.{part}_proj" for part in ("f_a", "f_b", "g_a", "g_b")},
+    **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q_a", "q_b", "kv_b")},
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    "attn_q_a_norm": "self_attn.q_a_layernorm",
+    "attn_kv_a_norm": "self_attn.kv_a_layernorm",
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "ssm_beta": "self_attn.b_proj",
+    "ssm_norm": "self_attn.o_norm",
+    "ssm_a": "self_attn.A_log",
+    "ssm_dt.bias": "self_attn.dt_bias",
+}
