@@ -16,7 +16,7 @@ set(SENNIT_OPTIONS -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall 
 set(SENNIT_KERNEL_OPTIONS "" CACHE STRING "For tests: compiler options for the kernels alone")
 option(SENNIT_AVX512 "Build the instruction sets that need AVX-512" ON)
 
-file(GLOB RUNTIME_SOURCES CONFIGURE_DEPENDS csrc/runtime/*.cpp)
+file(GLOB RUNTIME_SOURCES CONFIGURE_DEPENDS csrc/formats/*.cpp csrc/runtime/*.cpp)
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS csrc/kernels/*.cpp)
 add_library(sennit_core STATIC ${RUNTIME_SOURCES})
 target_include_directories(sennit_core PUBLIC csrc)

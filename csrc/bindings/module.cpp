@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/array.h"
+#include "formats/stored.h"
 #include "runtime/isa.h"
 #include "runtime/memory.h"
 #include "runtime/thread_pool.h"
@@ -24,7 +25,8 @@ NB_MODULE(_native, module) {
       .value("float16", DType::kFloat16)
       .value("int32", DType::kInt32)
       .value("int8", DType::kInt8)
-      .value("int4", DType::kInt4);
+      .value("int4", DType::kInt4)
+      .value("ggml", DType::kGgml);
 
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::kNone)
@@ -54,6 +56,24 @@ NB_MODULE(_native, module) {
             return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(memory.data(), {memory.size()});
           },
           nb::rv_policy::reference_internal);
+
+  module.def(
+      "expand_blocks",
+      [](DType dtype, bool wide, const std::string& ggml_type, const Array& codes,
+         const OptionalArray& scales, const OptionalArray& zeros, const Array& out) {
+        Keeper keeper;
+        const StoredType& type = find_type(dtype, wide, ggml_type);
+        const StoredRows rows{keeper.hold(codes), keeper.hold(scales), keeper.hold(zeros)};
+        const Tensor floats = keeper.hold(out);
+        check_rows(type, rows, floats.columns);
+        require(floats.dtype == DType::kFloat32 && floats.rows == rows.codes.rows,
+                "out needs a float32 row for each");
+        const nb::gil_scoped_release unlocked;
+        for (int64_t row = 0; row < floats.rows; ++row)
+          expand_row(type, rows, row, floats.columns, floats.row<float>(row));
+      },
+      "dtype"_a, "wide"_a, "ggml_type"_a, "codes"_a, "scales"_a.none(), "zeros"_a.none(), "out"_a.noconvert(),
+      "Writes the exact values of stored rows.");
 
   bind_batch(module);
   bind_plan(module);

@@ -1,4 +1,5 @@
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/held.h"
@@ -33,11 +34,12 @@ void bind_layouts(nb::module_& module) {
       .def(
           "__init__",
           [](HeldMatrix* self, const Kernels& kernels, DType dtype, int outputs, int inputs, int groups,
-             bool gated, bool wide) {
-            new (self) HeldMatrix{make_matrix(kernels, dtype, groups, outputs, inputs, gated, wide), {}};
+             bool gated, bool wide, std::string_view ggml_type) {
+            new (self)
+                HeldMatrix{make_matrix(kernels, dtype, groups, outputs, inputs, gated, wide, ggml_type), {}};
           },
           "kernels"_a, "dtype"_a, "outputs"_a, "inputs"_a, "groups"_a = 1, "gated"_a = false,
-          "wide"_a = false)
+          "wide"_a = false, "ggml_type"_a = "")
       .def(
           "attach",
           [](HeldMatrix& matrix, const Array& storage) {
@@ -113,14 +115,15 @@ void bind_plan(nb::module_& module) {
   def_op<Quantize, A, DType, A, A, A, Maybe, bool>(plan, "quantize", "source"_a, "dtype"_a, "codes"_a,
                                                    "scales"_a, "zeros"_a, "importance"_a = none,
                                                    "search"_a = true);
-  def_op<PackBlocks, A, A, A, HeldMatrix, int, int, bool>(plan, "pack_blocks", "codes"_a, "scales"_a,
-                                                          "zeros"_a, "matrix"_a, "group"_a = 0, "first"_a = 0,
-                                                          "up"_a = false);
+  def_op<PackBlocks, A, Maybe, Maybe, HeldMatrix, int, int, bool>(
+      plan, "pack_blocks", "codes"_a, "scales"_a.none(), "zeros"_a.none(), "matrix"_a, "group"_a = 0,
+      "first"_a = 0, "up"_a = false);
   def_op<Embed, HeldMatrix, A, float, bool>(plan, "embed", "table"_a, "out"_a, "scale"_a = 1.0,
                                             "add_positions"_a = false);
-  def_op<Linear, A, HeldMatrix, A, Maybe, Activation, float, bool, Maybe, int, int>(
+  def_op<Linear, A, HeldMatrix, A, Maybe, Activation, float, bool, Maybe, int, int, bool>(
       plan, "linear", "x"_a, "matrix"_a, "out"_a, "bias"_a = none, "activation"_a = no_activation,
-      "scale"_a = 1.0, "accumulate"_a = false, "offsets"_a = none, "x_step"_a = 0, "out_step"_a = 0);
+      "scale"_a = 1.0, "accumulate"_a = false, "offsets"_a = none, "x_step"_a = 0, "out_step"_a = 0,
+      "multiply"_a = false);
   def_op<Norm, A, A, Maybe, Maybe, int, float, bool, Maybe, Activation, bool, bool>(
       plan, "norm", "x"_a, "out"_a, "weight"_a.none(), "bias"_a.none(), "width"_a, "epsilon"_a,
       "center"_a = false, "gate"_a = none, "gate_activation"_a = no_activation, "gate_first"_a = false,

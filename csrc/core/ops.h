@@ -1,6 +1,7 @@
 // The ops of a plan, as plain arguments, and the table of kernels that an instruction set provides.
 #pragma once
 
+#include "core/matrix.h"
 #include "core/step.h"
 #include "core/types.h"
 #include "core/worker.h"
@@ -16,8 +17,8 @@ struct Pack {
   bool up;
 };
 
-// Chooses the codes, scales and zeros that come closest to `source`, as Matrix defines them. A row of codes
-// is in order, and int4 has the earlier of two in the low half of a byte. Each scale is exact in fp16.
+// Chooses the codes, scales and zeros that come closest to `source`, as BlockFormat defines them. A row of
+// codes is in order, and int4 has the earlier of two in the low half of a byte. Each scale is exact in fp16.
 struct Quantize {
   Tensor source;
   DType dtype;
@@ -28,7 +29,7 @@ struct Quantize {
   bool search;        // else the grid just spans the weights
 };
 
-// Pack, for rows in the form that Quantize writes.
+// Pack, for rows in the form that Quantize writes, or in a type of GGUF's: see StoredRows.
 struct PackBlocks {
   Tensor codes;
   Tensor scales;
@@ -61,6 +62,7 @@ struct Linear {
   Tensor offsets;
   int x_step;
   int out_step;
+  bool multiply;  // out *= the result
 };
 
 // RMS or layer norm over each run of `width` columns. The weight and bias span one run or the whole row.

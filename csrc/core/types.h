@@ -18,10 +18,8 @@ inline constexpr int kHalfPanel = kPanel / 2;
 inline constexpr int kPageTokens = kPanel;
 inline constexpr int kCacheLine = 64;
 inline constexpr int kChunkTokens = 64;
-// Inputs that share a scale in a quantised matrix, as in GGUF's Q8_0 and Q4_0 and ONNX's MatMulNBits.
+// Inputs that share a scale in a quantized matrix, as in GGUF's Q8_0 and Q4_0 and ONNX's MatMulNBits.
 inline constexpr int kBlockInputs = 32;
-// Room for that many quantised activations with their scale and sums, in any kernel's form.
-inline constexpr int kInputBlockBytes = 12 + 2 * kBlockInputs;
 
 // These limits bound every kernel's use of its thread's scratch memory.
 inline constexpr int kMaxHeadDim = 1024;
@@ -30,11 +28,11 @@ inline constexpr int kMaxExperts = 4096;
 inline constexpr int kMaxVocab = 1 << 22;
 inline constexpr size_t kScratchBytes = size_t{96} << 20;
 
-enum class DType : uint8_t { kFloat32, kBFloat16, kFloat16, kInt32, kBytes, kInt8, kInt4 };
+enum class DType : uint8_t { kFloat32, kBFloat16, kFloat16, kInt32, kBytes, kInt8, kInt4, kGgml };
 
-// Only a matrix can be quantised.
+// Only a matrix can be quantized.
 SENNIT_INLINE constexpr bool is_quantized(DType dtype) {
-  return dtype == DType::kInt8 || dtype == DType::kInt4;
+  return dtype == DType::kInt8 || dtype == DType::kInt4 || dtype == DType::kGgml;
 }
 
 SENNIT_INLINE constexpr int size_of(DType dtype) {
@@ -60,45 +58,11 @@ struct Tensor {
   }
 };
 
-// Weights packed as [group][panel][depth][kPanel]; bf16 keeps each pair of depths in one 32-bit word.
-// A gated matrix has the gate in the first half of each panel and the matching up outputs in the second.
-//
-// A quantised panel is a run of blocks of kBlockInputs depths: codes [word][kPanel][4 bytes], a scale for
-// each output, then a zero for each. A weight is scale * (code - zero) in int8, where the zero is 128 unless
-// stored, and scale * (code - zero / 8) in int4, whose word holds four depths and, above them, the next four.
-struct Matrix {
-  Byte* data = nullptr;
-  DType dtype = DType::kFloat32;
-  int groups = 1;  // experts or heads
-  int outputs = 0;
-  int inputs = 0;
-  int depth = 0;  // inputs, padded with zeros to the instruction set's multiple
-  bool gated = false;
-  bool wide = false;  // scales are fp32, not fp16, and int8 stores zeros too
-
-  SENNIT_INLINE int code_bytes() const { return kBlockInputs * kPanel / (dtype == DType::kInt4 ? 2 : 1); }
-  SENNIT_INLINE DType scale_dtype() const { return wide ? DType::kFloat32 : DType::kFloat16; }
-  SENNIT_INLINE int zeros_offset() const { return code_bytes() + kPanel * size_of(scale_dtype()); }
-  SENNIT_INLINE bool has_zeros() const { return wide || dtype == DType::kInt4; }
-  SENNIT_INLINE int block_bytes() const { return zeros_offset() + (has_zeros() ? kPanel : 0); }
-  SENNIT_INLINE int64_t blocks() const { return depth / kBlockInputs; }
-
-  SENNIT_INLINE int panel_outputs() const { return gated ? kHalfPanel : kPanel; }
-  SENNIT_INLINE int64_t panels() const { return ceil_div(outputs, panel_outputs()); }
-  SENNIT_INLINE int64_t panel_bytes() const {
-    return is_quantized(dtype) ? blocks() * block_bytes() : int64_t{depth} * kPanel * size_of(dtype);
-  }
-  SENNIT_INLINE int64_t bytes() const { return groups * panels() * panel_bytes(); }
-  SENNIT_INLINE Byte* panel(int64_t group, int64_t index) const {
-    return data + (group * panels() + index) * panel_bytes();
-  }
-};
-
 // One layer's share of a page: for each head, a panel of keys [key_depth][kPageTokens] and then panels
 // of values [kPageTokens][kPanel], the last of which may be half as wide. A latent cache stores only
 // keys, and their first value_dim channels serve as the values.
 //
-// A quantised page has, for each head, a scale per token for keys and one for values, then int8 keys
+// A quantized page has, for each head, a scale per token for keys and one for values, then int8 keys
 // [key_depth][kPageTokens] and values [kPageTokens][value_width]. It is expanded to `dtype` as it is read.
 struct PageLayout {
   DType dtype = DType::kFloat32;

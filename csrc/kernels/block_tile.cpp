@@ -1,210 +1,97 @@
 #include "kernels/block_tile.h"
 
-#include <bit>
-
 #include "core/ops.h"
 
 namespace sennit::SENNIT_ISA {
 namespace {
 
-// Precedes the codes of a block of activations, which are bytes, or for kShorts 16 bits in the order 0 2 1 3.
-struct InputHeader {
-  float scale;
-  int32_t sum;
-  int32_t start;  // what the integer sums start from, to cancel the weights' offset of 128
-};
-static_assert(sizeof(InputHeader) + 2 * kBlockInputs == kInputBlockBytes);
+// How far the tiles prefetch ahead of themselves: enough to cover the latency of memory.
+constexpr int64_t kStreamAhead = 256 * kLanes;
 
-constexpr int code_size(Product product) { return product == Product::kShorts ? 2 : 1; }
-constexpr int input_bytes(Product product) { return sizeof(InputHeader) + kBlockInputs * code_size(product); }
-
-struct BlockTile {
-  const Matrix& matrix;
-  const Byte* x;
-  int64_t x_stride;
-  const Byte* panel;
-  float* out;
-  int64_t ahead;
-  int slowdown;
-};
-
-// On x86, GCC spills sums that cross a loop's edge.
-constexpr int kUnrolledSteps = kHasBytePairs ? 4 : 1;
-
-// One block's integer sums for kVectors vectors of outputs. `x` points at the headers.
-template <DType kWeights, Product kProduct, int kRows, int kVectors>
-SENNIT_INLINE void sum_block(RowCursor<kRows> x, const Byte* codes, const Byte* zero_bytes,
-                             Ints (&sums)[kRows][kVectors]) {
-  constexpr bool kIsInt4 = kWeights == DType::kInt4;
-  constexpr int kWordBytes = 4 * kPanel;
-  unroll<kRows>(SENNIT_UNROLLED(r) {
-    const Ints start =
-        kProduct == Product::kNibbles ? Ints{} : Ints{} + load<int32_t>(x[r] + offsetof(InputHeader, start));
-    unroll<kVectors>(SENNIT_UNROLLED(v) { sums[r][v] = start; });
-  });
-  // Outside kNibbles a 4-bit code becomes the byte 8 * code - zero + 128, and goes on as in int8.
-  Words offsets[kVectors] = {};
-  if constexpr (kIsInt4 && kProduct != Product::kNibbles) {
-    unroll<kVectors>(SENNIT_UNROLLED(v) {
-      offsets[v] = (128 - widen_bytes(load<Bytes>(zero_bytes + v * kLanes))) * 0x01010101;
-    });
-  }
-  const auto add_products = [&](int offset, auto load_weights) __attribute__((always_inline)) {
-    Words w[kVectors];
-    // Reload the words and redo the addresses: GCC would keep both, and spill.
-    asm volatile("" : "+r"(codes), "+r"(x.stride));
-    unroll<kVectors>(SENNIT_UNROLLED(v) { w[v] = load_weights(v); });
-    unroll<kRows>(SENNIT_UNROLLED(r) {
-      const Words inputs = Words{} + load<uint32_t>(x[r] + sizeof(InputHeader) + offset);
-      unroll<kVectors / 2>(SENNIT_UNROLLED(pair) {
-        constexpr int v = 2 * pair;
-        if constexpr (kProduct == Product::kBytes) {
-          sums[r][v] = dot_bytes(w[v], inputs, sums[r][v]);
-          sums[r][v + 1] = dot_bytes(w[v + 1], inputs, sums[r][v + 1]);
-        } else if constexpr (kProduct == Product::kNibbles) {
-          add_byte_pairs(w + v, inputs, sums[r] + v);  // 16 products of at most 15 * 127 fit 16 bits
-        } else {
-          add_short_pairs(w + v, inputs, sums[r] + v);
-        }
-      });
-    });
-  };
-#pragma GCC unroll kUnrolledSteps
-  for (int step = 0; step < kBlockInputs / 8; ++step) {
-    unroll<2>(SENNIT_UNROLLED(half) {
-      const auto bytes = [&](int v) __attribute__((always_inline)) {
-        const Words word = load<Words>(codes + (kIsInt4 ? 0 : half * kWordBytes) + v * sizeof(Vec));
-        if (!kIsInt4) return word;
-        if (kProduct == Product::kNibbles) return keep_bits<0x0F0F0F0F>(half ? word >> 4 : word);
-        return keep_bits<0x78787878>(half ? word >> 1 : word << 3) + offsets[v];
-      };
-      if constexpr (kProduct == Product::kShorts) {
-        constexpr int kLow = std::endian::native == std::endian::little ? 0 : 4;
-        add_products(8 * half + kLow, [&](int v) { return keep_bits<0x00FF00FF>(bytes(v)); });
-        add_products(8 * half + 4 - kLow, [&](int v) { return (Words)((Shorts)bytes(v) >> 8); });
-      } else {
-        add_products(4 * half, bytes);
-      }
-    });
-    codes += (kIsInt4 ? 1 : 2) * kWordBytes;
-    x.advance(8 * code_size(kProduct));
-  }
+Codes codes_of(const BlockFormat& format) {
+  if (format.has_table) return Codes::kTable;
+  return format.bits == 4   ? Codes::kFour
+         : format.bits == 5 ? Codes::kFive
+         : format.bits == 6 ? Codes::kSix
+                            : Codes::kEight;
 }
 
-SENNIT_INLINE Words input_sum(const Byte* header) {
-  return Words{} + load<uint32_t>(header + offsetof(InputHeader, sum));
+// Half of a group's products meet in 16 bits. They may wrap on the way, but must fit at the end.
+bool fits_pairs(const BlockFormat& format, int centre) {
+  return most(centre, format.largest - centre) * (format.group / 2) * 127 <= INT16_MAX;
 }
 
-// Corrects one vector of int8 sums, which took every zero for 128.
-template <int kRows, int kVectors>
-SENNIT_INLINE void subtract_zeros(const RowCursor<kRows>& x, const Byte* zero_bytes,
-                                  Ints (&sums)[kRows][kVectors], int v) {
-  const Words excess = (widen_bytes(load<Bytes>(zero_bytes)) - 128) & 0xFFFF;
-  unroll<kRows>(SENNIT_UNROLLED(r) { sums[r][v] -= multiply_short_pairs(excess, input_sum(x[r])); });
+Product choose_product(const BlockFormat& format) {
+  if (kHasByteDot || (kMayHaveByteDot && has_byte_dot(sizeof(Vec)))) return Product::kBytes;
+  return kHasBytePairs && fits_pairs(format, (format.largest + 1) / 2) ? Product::kPairs : Product::kShorts;
 }
 
-// The float sums live in `out`, which leaves all accumulators to the integer ones.
-template <DType kWeights, Product kProduct, int kRows>
-void multiply_rows(const BlockTile& tile) {
-  constexpr int kVectors = vectors_per_pass(kRows, kPanel);
-  constexpr int kCodeBytes = kBlockInputs * kPanel / (kWeights == DType::kInt4 ? 2 : 1);
-  const Matrix& matrix = tile.matrix;
-  const bool wide = matrix.wide;
-  const int64_t block_bytes = matrix.block_bytes(), ahead_step = ceil_div(block_bytes, tile.slowdown);
-  const int zeros_offset = matrix.zeros_offset();
-  const Byte *ahead = tile.panel + tile.ahead, *fetched = ahead;
-  float* out = tile.out;
-  for (int i = 0; i < kRows * kPanel; i += kLanes) store(out + i, Vec{});
+int choose_centre(const BlockFormat& format, Product product) {
+  if (product != Product::kPairs) return format.has_zeros ? 128 : format.bias;
+  return fits_pairs(format, format.bias) ? format.bias : (format.largest + 1) / 2;
+}
 
-  RowCursor<kRows> x(tile.x, tile.x_stride);
-  const Byte* const end = tile.panel + matrix.panel_bytes();
-  for (const Byte* block = tile.panel; block != end; block += block_bytes, x.advance(input_bytes(kProduct))) {
-    for (ahead += ahead_step; fetched < ahead; fetched += kCacheLine) __builtin_prefetch(fetched, 0, 2);
-#pragma GCC unroll 1
-    for (int column = 0; column < kPanel; column += kVectors * kLanes) {
-      Ints sums[kRows][kVectors];
-      asm volatile("" : "+r"(out));  // or GCC moves the float sums into registers, and spills others
-      const Byte* zero_bytes = block + zeros_offset + column;
-      sum_block<kWeights, kProduct>(x, block + 4 * column, zero_bytes, sums);
-      unroll<kVectors>(SENNIT_UNROLLED(v) {
-        if (kWeights == DType::kInt8 && wide) subtract_zeros(x, zero_bytes + v * kLanes, sums, v);
-        const int first = column + v * kLanes;
-        const Byte* scale_bytes = block + kCodeBytes;
-        const Vec scales =
-            wide ? load(scale_bytes + 4 * first) : widen_f16(load<Halves>(scale_bytes + 2 * first));
-        const Words zeros =
-            kProduct == Product::kNibbles ? widen_bytes(load<Bytes>(zero_bytes + v * kLanes)) : Words{};
-        unroll<kRows>(SENNIT_UNROLLED(r) {
-          Ints sum = sums[r][v];
-          if constexpr (kProduct == Product::kNibbles) {
-            sum = multiply_short_pairs((Words)sum, Words{} + 0x00080008) -
-                  multiply_short_pairs(zeros, input_sum(x[r]));
-          }
+SpanKernels find_kernels(Codes codes, int group, Product product) {
+  return product == Product::kBytes ? find_dot_kernels(codes, group)
+                                    : find_plain_kernels(codes, group, product);
+}
 
-          float* total = out + r * kPanel + first;
-          store(total,
-                fma(to_floats(sum), scales * load<float>(x[r] + offsetof(InputHeader, scale)), load(total)));
-        });
+SENNIT_INLINE Vec load_scales(ScaleType type, const Byte* scales, int index) {
+  if (type == ScaleType::kFloat16) return widen_f16(load<Halves>(scales + 2 * index));
+  if (type == ScaleType::kFloat32) return load(scales + 4 * index);
+  const Words exponents = widen_bytes(load<Bytes>(scales + index));
+  return (Vec)(exponents > 0 ? (exponents - 1) << 23 : Words{});  // denormals count as zero, as in any step
+}
+
+// With `zeros`, a 4-bit code becomes the byte 8 * code - zero + 128.
+template <Codes kCodes, bool kZeros = false>
+void unpack_levels(const Byte* codes, int blocks, const Byte* table_bytes, const Byte* zeros, Byte* levels) {
+  const Words table = kCodes == Codes::kTable ? load_table(table_bytes) : Words{};
+  for (int block = 0; block < blocks; ++block) {
+    for (int column = 0; column < kPanel; column += kLanes) {
+      const Byte* source = codes + block * bits_of(kCodes) * kWordRowBytes + 4 * column;
+      Words shift{}, steps[8];
+      if (kZeros) shift = (128 - widen_bytes(load<Bytes>(zeros + block * kPanel + column))) * 0x01010101;
+      unroll<8>(SENNIT_UNROLLED(step) { steps[step] = load_levels<kCodes, step>(source, table); });
+      unroll<8>(SENNIT_UNROLLED(step) {
+        store(levels + (block * 8 + step) * kWordRowBytes + 4 * column,
+              kZeros ? (steps[step] << 3) + shift : steps[step]);
       });
     }
   }
-}
-
-template <DType kWeights, Product kProduct, int... kIndex>
-SENNIT_INLINE void dispatch(int rows, BlockTile tile, std::integer_sequence<int, kIndex...>) {
-  static constexpr void (*kTiles[])(const BlockTile&) = {multiply_rows<kWeights, kProduct, kIndex + 1>...};
-  for (; rows > 0; rows -= kVectorRows) {
-    kTiles[least(rows, kVectorRows) - 1](tile);
-    tile.x += kVectorRows * tile.x_stride;
-    tile.out += kVectorRows * kPanel;
-  }
-}
-
-constexpr Product plain_product(DType weights) {
-  return weights == DType::kInt4 && kHasBytePairs ? Product::kNibbles : Product::kShorts;
-}
-
-// Every CPU with a bf16 dot product has one for bytes too.
-constexpr bool kHasByteDot = kHasBf16Dot || kHasTiles;
-
-template <DType kWeights>
-SENNIT_INLINE void dispatch(Product product, int rows, const BlockTile& tile) {
-  constexpr auto kHeights = std::make_integer_sequence<int, kVectorRows>{};
-  if constexpr (kMayHaveByteDot) {
-    if (product == Product::kBytes) return dispatch<kWeights, Product::kBytes>(rows, tile, kHeights);
-  }
-  if constexpr (!kHasByteDot) dispatch<kWeights, plain_product(kWeights)>(rows, tile, kHeights);
 }
 
 }  // namespace
 
 BlockProduct::BlockProduct(const Matrix& matrix)
-    : matrix_(matrix),
-      product_(kHasByteDot || (kMayHaveByteDot && has_byte_dot(sizeof(Vec))) ? Product::kBytes
-                                                                             : plain_product(matrix.dtype)) {}
+    : format_(*matrix.format),
+      inputs_(matrix.inputs),
+      codes_(codes_of(format_)),
+      product_(choose_product(format_)),
+      centre_(choose_centre(format_, product_)),
+      packed_(find_kernels(codes_, format_.group, product_)),
+      unpacked_(find_kernels(Codes::kEight, format_.group, product_)) {}
 
-int64_t BlockProduct::row_bytes() const { return matrix_.blocks() * input_bytes(product_); }
-
-void BlockProduct::quantize(const float* x, Byte* row) const {
-  constexpr int kVectors = kBlockInputs / kLanes;
+template <int kGroup>
+void BlockProduct::quantize_groups(const float* x, int blocks, Byte* record) const {
+  constexpr int kVectors = kGroup / kLanes;
+  InputHeader& header = *reinterpret_cast<InputHeader*>(record);
   const Product product = product_;
-  const float unit = matrix_.dtype == DType::kInt4 ? 0.125f : 1;  // int4 sums count eighths
-  for (int first = 0, inputs = matrix_.inputs; first < inputs; first += kBlockInputs) {
-    float padded[kBlockInputs];
-    const float* source = x + first;
-    if (inputs - first < kBlockInputs) {
-      std::memset(padded, 0, sizeof padded);
-      source = static_cast<float*>(std::memcpy(padded, source, (inputs - first) * sizeof(float)));
-    }
-    Vec values[kVectors];
-    unroll<kVectors>(SENNIT_UNROLLED(v) { values[v] = load(source + v * kLanes); });
-    const float scale =
-        byte_scale([&](auto take) { unroll<kVectors>(SENNIT_UNROLLED(v) { take(values[v]); }); });
-    const float inverse = inverse_scale(scale);
-    Byte* codes = row + sizeof(InputHeader);
+  const bool is_flat = format_.is_flat();
+  const int start_factor = (product == Product::kBytes ? kByteDotOffset : 0) - centre_;
+  const auto scale_of = [&](const float* values, int count) __attribute__((always_inline)) {
+    return byte_scale([&](auto take) __attribute__((always_inline)) {
+      for (int i = 0; i < count; i += kLanes) take(load(values + i));
+    });
+  };
+  if (!is_flat) header.scales[0] = scale_of(x, blocks * kBlockInputs);
+  float inverse = is_flat ? 0 : inverse_scale(header.scales[0]);
+  for (int group = 0; group < blocks * kBlockInputs / kGroup; ++group, x += kGroup) {
+    if (is_flat) inverse = inverse_scale(header.scales[group % kSpanBlocks] = scale_of(x, kGroup));
+    Byte* codes = record + sizeof(InputHeader) + group * kGroup * input_code_size(product);
     Words sums{};
     unroll<kVectors>(SENNIT_UNROLLED(v) {
-      const Words code = nearest_integer(values[v] * inverse);
+      const Words code = nearest_integer(load(x + v * kLanes) * inverse);
       sums += code;
       if (product == Product::kShorts) {
         constexpr auto kOrder = [](int lane) { return lane / 4 * 4 + lane % 2 * 2 + lane / 2 % 2; };
@@ -213,18 +100,170 @@ void BlockProduct::quantize(const float* x, Byte* row) const {
         store(codes + v * sizeof(Bytes), narrow_bytes(code));
       }
     });
-    const int32_t sum = int16_t(sum_lanes(sums));
-    store(row,
-          InputHeader{scale * unit, sum, sum * ((product == Product::kBytes ? kByteDotOffset : 0) - 128)});
-    row += input_bytes(product);
+    const uint32_t sum = int16_t(sum_lanes(sums));
+    header.sum_pairs[group / 2] = group % 2 ? header.sum_pairs[group / 2] | sum << 16 : sum & 0xFFFF;
+    header.starts[group] = sum * start_factor;
+    if (product == Product::kPairs &&
+        start_factor) {  // a word's first two inputs add up apart from its last two
+      const uint32_t first_two = sum_lanes((lane_indices() & 2) == 0 ? sums : Words{});
+      header.starts[group] = (first_two * start_factor & 0xFFFF) | (sum - first_two) * start_factor << 16;
+    }
   }
 }
 
-void BlockProduct::multiply(const Byte* x, int rows, const Byte* panel, float* out, int64_t ahead,
-                            int slowdown) const {
-  const BlockTile tile{matrix_, x, row_bytes(), panel, out, ahead, slowdown};
-  if (matrix_.dtype == DType::kInt4) return dispatch<DType::kInt4>(product_, rows, tile);
-  dispatch<DType::kInt8>(product_, rows, tile);
+void BlockProduct::quantize(const float* x, const QuantizedRows& target, int64_t row, int64_t span) const {
+  const int count = least(inputs_ - span * kSpanInputs, kSpanInputs), blocks = ceil_div(count, kBlockInputs);
+  x += span * kSpanInputs;
+  float padded[kSpanInputs];
+  if (count % kBlockInputs) {
+    std::memset(padded, 0, sizeof padded);
+    x = static_cast<float*>(std::memcpy(padded, x, count * sizeof(float)));
+  }
+  Byte* record = target.data + (span * target.rows + row) * input_bytes(product_);
+  format_.group == kBlockInputs ? quantize_groups<32>(x, blocks, record)
+                                : quantize_groups<16>(x, blocks, record);
+}
+
+void BlockProduct::decode_scales(const Byte* span, const SpanLayout& layout, int blocks,
+                                 float* scales) const {
+  const ScaleType type = format_.scale_type;
+  const float unit = format_.unit;
+  if (format_.is_flat()) {
+    for (int i = 0; i < blocks * kPanel; i += kLanes) store(scales + i, load_scales(type, span, i) * unit);
+    return;
+  }
+  const int count = layout.sub_offsets - layout.sub_scales;
+  const bool is_float8 = format_.sub_scale == SubScale::kFloat8;
+  for (int column = 0; column < kPanel; column += kLanes) {
+    const Vec scale = load_scales(type, span, column) * unit;
+    const Byte* sub_scales = span + layout.sub_scales;
+    for (int i = column; i < count && !is_float8; i += kPanel) {
+      store(scales + i, to_floats(widen_signed_bytes(load<Bytes>(sub_scales + i))) * scale);
+    }
+    for (int i = column; i < count && is_float8; i += kPanel) {
+      const Ints bits = (Ints)widen_bytes(load<Bytes>(sub_scales + i));
+      const Vec normal = (Vec)((bits << 20) + ((127 - 7) << 23));
+      store(scales + i, (bits < 8 ? to_floats(bits) * 0x1p-9f : normal) * scale);
+    }
+  }
+}
+
+// Without `zeros`, every output has the format's bias.
+void BlockProduct::decode_zeros(const Byte* zeros, int blocks, uint32_t* corrections) const {
+  for (int i = 0; i < blocks * kPanel; i += kLanes) {
+    const Words zero = zeros ? widen_bytes(load<Bytes>(zeros + i)) : Words{} + uint32_t(format_.bias);
+    store(corrections + i, ((uint32_t(centre_ << format_.shift) - zero) & 0xFFFF) << i / kPanel % 2 * 16);
+  }
+}
+
+void BlockProduct::unpack(const Byte* span, const SpanLayout& layout, int blocks, Byte* levels) const {
+  const bool folds_zeros = format_.has_zeros && product_ != Product::kPairs;
+  const auto run = folds_zeros               ? unpack_levels<Codes::kFour, true>
+                   : codes_ == Codes::kFour  ? unpack_levels<Codes::kFour>
+                   : codes_ == Codes::kTable ? unpack_levels<Codes::kTable>
+                   : codes_ == Codes::kFive  ? unpack_levels<Codes::kFive>
+                                             : unpack_levels<Codes::kSix>;
+  run(span + layout.codes, blocks, format_.table, span + layout.zeros, levels);
+}
+
+void BlockProduct::add_flat_offsets(const SpanTile& tile, int rows, const Byte* offsets) const {
+  for (int row = 0; row < rows; ++row) {
+    const InputHeader& header = *reinterpret_cast<const InputHeader*>(tile.x + row * input_bytes(product_));
+    Vec totals[kPanel / kLanes];
+    unroll<kPanel / kLanes>(SENNIT_UNROLLED(v) { totals[v] = load(tile.out + row * kPanel + v * kLanes); });
+    for (int block = 0; block < tile.num_blocks; ++block) {
+      const Vec sum = splat(header.scales[block] * int16_t(header.sum_pairs[block / 2] >> block % 2 * 16));
+      unroll<kPanel / kLanes>(SENNIT_UNROLLED(v) {
+        totals[v] =
+            fma(load_scales(ScaleType::kFloat16, offsets, block * kPanel + v * kLanes), sum, totals[v]);
+      });
+    }
+    unroll<kPanel / kLanes>(SENNIT_UNROLLED(v) { store(tile.out + row * kPanel + v * kLanes, totals[v]); });
+  }
+}
+
+// Ends a two-level span: takes the offsets from the tile's sums, adds those to `out`, and clears them.
+template <int kPairs>
+void BlockProduct::finish_span(const SpanTile& tile, int rows, const Byte* span, const SpanLayout& layout,
+                               float* out) const {
+  const int stride = input_bytes(product_);
+  for (int column = 0; column < kPanel; column += kLanes) {
+    Words pairs[kPairs + 1];
+    unroll<kPairs>(SENNIT_UNROLLED(pair) {
+      pairs[pair] =
+          load<Words>(span + layout.sub_offsets + pair / 2 * kWordRowBytes + 4 * column) >> pair % 2 * 8 &
+          0x00FF00FF;
+    });
+    const Vec offset = kPairs ? -load_scales(ScaleType::kFloat16, span + layout.offsets, column) : Vec{};
+    const Byte* x = tile.x;
+    float *sums = tile.out + column, *total = out + column;
+    for (int row = 0; row < rows; ++row, x += stride, sums += kPanel, total += kPanel) {
+      const InputHeader& header = *reinterpret_cast<const InputHeader*>(x);
+      Ints product{};
+      unroll<kPairs>(SENNIT_UNROLLED(pair) {
+        product += multiply_short_pairs(pairs[pair], Words{} + header.sum_pairs[pair]);
+      });
+      const Vec sum = kPairs ? fma(to_floats(product), offset, load(sums)) : load(sums);
+      store(total, fma(sum, splat(header.scales[0]), load(total)));
+      store(sums, Vec{});
+    }
+  }
+}
+
+void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, const Byte* panel,
+                            float* out) const {
+  alignas(kCacheLine) Byte levels[kSpanInputs * kPanel];
+  alignas(kCacheLine) float scales[kMaxSpanGroups * kPanel], span_sums[kVectorRows * kPanel];
+  alignas(kCacheLine) uint32_t corrections[kSpanBlocks * kPanel];
+  const BlockFormat& format = format_;
+  const bool unpacks = codes_ != Codes::kEight && rows > packed_.max_rows;
+  const bool is_corrected =
+      format.has_zeros ? !unpacks || product_ == Product::kPairs : centre_ != format.bias;
+  const SpanKernels& kernels = unpacks ? unpacked_ : packed_;
+  const int num_tiles = ceil_div(rows, kernels.max_rows), height = rows / num_tiles,
+            num_taller = rows % num_tiles;
+  const int stride = input_bytes(product_), num_blocks = ceil_div(inputs_, kBlockInputs);
+  for (int i = 0; i < rows * kPanel; i += kLanes) store(out + i, Vec{});
+  for (int i = 0; i < (height + (num_taller > 0)) * kPanel; i += kLanes) store(span_sums + i, Vec{});
+  if (is_corrected && !format.has_zeros) decode_zeros(nullptr, kSpanBlocks, corrections);
+
+  SpanLayout layout = format.span(kSpanBlocks);
+  SpanTile tile{.num_blocks = kSpanBlocks,
+                .table = format.table,
+                .scales = scales,
+                .is_flat = format.is_flat(),
+                .corrections = is_corrected ? corrections : nullptr,
+                .shift = is_corrected ? format.shift : 0,
+                .ahead_bytes = int(ceil_div(layout.bytes, kSpanBlocks * num_tiles))};
+  // Several tiles share the fetching, and all that they fetch must arrive before the first of them needs it.
+  const int64_t distance = num_tiles == 1 && !unpacks ? kStreamAhead : layout.bytes + kStreamAhead;
+  const Byte *span = panel, *inputs = x.data + int64_t{first_row} * stride;
+  for (int block = 0; block < num_blocks;
+       block += kSpanBlocks, span += layout.bytes, inputs += x.rows * stride) {
+    if (num_blocks - block < kSpanBlocks) layout = format.span(tile.num_blocks = num_blocks - block);
+    decode_scales(span, layout, tile.num_blocks, scales);
+    if (is_corrected && format.has_zeros) decode_zeros(span + layout.zeros, tile.num_blocks, corrections);
+    if (unpacks) unpack(span, layout, tile.num_blocks, levels);
+    tile.codes = unpacks ? levels : span + layout.codes;
+    tile.ahead = span + distance;
+    for (int index = 0, row = 0; index < num_tiles; ++index) {
+      const int count = height + (index < num_taller);
+      tile.x = inputs + row * stride;
+      tile.out = tile.is_flat ? out + row * kPanel : span_sums;
+      kernels.by_height[count - 1](tile);
+      if (tile.is_flat) {
+        if (format.has_offsets) add_flat_offsets(tile, count, span + layout.offsets);
+      } else if (!format.has_offsets) {
+        finish_span<0>(tile, count, span, layout, out + row * kPanel);
+      } else if (format.group == kBlockInputs) {
+        finish_span<4>(tile, count, span, layout, out + row * kPanel);
+      } else {
+        finish_span<8>(tile, count, span, layout, out + row * kPanel);
+      }
+      tile.ahead += tile.num_blocks * tile.ahead_bytes;
+      row += count;
+    }
+  }
 }
 
 }  // namespace sennit::SENNIT_ISA

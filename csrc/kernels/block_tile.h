@@ -1,30 +1,48 @@
-// A few rows of 8-bit activations times a quantised panel.
-//
-// A block's integer sum is exact, and blocks are scaled and added in ascending order. So results don't depend
-// on the batch, nor on which integer instructions the CPU has.
+// Rows of activations times a quantized panel: quantizing the rows, and walking the panel a span at a time.
 #pragma once
 
-#include "kernels/tile.h"
+#include "core/matrix.h"
+#include "core/worker.h"
+#include "kernels/span_tile.h"
 
 namespace sennit::SENNIT_ISA {
 
-// How a tile multiplies: four bytes at once, pairs of 4-bit codes into 16-bit sums, or pairs of 16 bits.
-enum class Product { kBytes, kNibbles, kShorts };
+// Quantized activations, as [span][row], so that a tile's rows lie at fixed distances.
+struct QuantizedRows {
+  Byte* data = nullptr;
+  int64_t rows = 0;
+};
 
 class BlockProduct {
  public:
   explicit BlockProduct(const Matrix& matrix);
 
-  // Of a row of quantised activations.
-  int64_t row_bytes() const;
-  void quantize(const float* x, Byte* row) const;
+  int64_t num_spans() const { return ceil_div(inputs_, kSpanInputs); }
+  int64_t row_bytes() const { return num_spans() * input_bytes(product_); }
 
-  // Writes [rows][kPanel] sums. `ahead` and `slowdown` steer prefetching, as in Tile.
-  void multiply(const Byte* x, int rows, const Byte* panel, float* out, int64_t ahead, int slowdown) const;
+  // A flat format's activations have a scale for each block, and a two-level one's for each span.
+  void quantize(const float* x, const QuantizedRows& target, int64_t row, int64_t span) const;
+
+  // Writes [rows][kPanel] sums, for the rows of x from `first_row` on.
+  void multiply(const QuantizedRows& x, int first_row, int rows, const Byte* panel, float* out) const;
 
  private:
-  const Matrix& matrix_;
+  template <int kGroup>
+  void quantize_groups(const float* x, int blocks, Byte* record) const;
+  void decode_scales(const Byte* span, const SpanLayout& layout, int blocks, float* scales) const;
+  void decode_zeros(const Byte* zeros, int blocks, uint32_t* corrections) const;
+  void unpack(const Byte* span, const SpanLayout& layout, int blocks, Byte* levels) const;
+  void add_flat_offsets(const SpanTile& tile, int rows, const Byte* offsets) const;
+  template <int kPairs>
+  void finish_span(const SpanTile& tile, int rows, const Byte* span, const SpanLayout& layout,
+                   float* out) const;
+
+  const BlockFormat& format_;
+  int inputs_;
+  Codes codes_;
   Product product_;
+  int centre_;  // the level that the integer sums take for zero
+  SpanKernels packed_, unpacked_;
 };
 
 }  // namespace sennit::SENNIT_ISA

@@ -1,8 +1,8 @@
 // Packed matrices: filling them, multiplying by them, and reading embeddings out of them.
+#include "formats/stored.h"
 #include "kernels/block_tile.h"
 #include "kernels/kernels.h"
 #include "kernels/panel.h"
-#include "kernels/quantize.h"
 
 namespace sennit::SENNIT_ISA {
 namespace {
@@ -12,7 +12,9 @@ constexpr int64_t kBlockBytes = 384 << 10;
 // How far a lone tile prefetches ahead of itself: enough to cover the latency of memory.
 constexpr int64_t kStreamAhead = 256 * kLanes;
 
-// Up to this many rows, each thread quantises them all for itself, which costs less than a barrier.
+// A panel's sums for a block of rows stay in the first levels of cache while its spans go by.
+constexpr int64_t kMaxQuantizedRows = round_up(128, kTileRows);
+// Up to this many rows, each thread quantizes them all for itself, which costs less than a barrier.
 constexpr int kPrivateRows = 2;
 
 struct Block {
@@ -27,7 +29,7 @@ SENNIT_INLINE void finish(const Linear& op, const float* sums, int rows, Byte* o
                           int width) {
   const Activation activation = op.activation;
   const DType dtype = op.out.dtype;
-  const bool accumulate = op.accumulate;
+  const bool accumulate = op.accumulate, multiply = op.multiply;
   const int64_t stride = op.out.stride;
   const float scale = op.scale;
   for_vectors(
@@ -39,70 +41,82 @@ SENNIT_INLINE void finish(const Linear& op, const float* sums, int rows, Byte* o
           const float* sum = sums + row * kPanel + column;
           Vec value = activate(activation, load(sum) + bias) * scale;
           if (kGated) value *= load(sum + kHalfPanel) + up_bias;
+          if (multiply) value *= load_as(out + row * stride, dtype, column, count);
           if (accumulate) value += load_as(out + row * stride, dtype, column, count);
           store_as(out + row * stride, dtype, column, value, count);
         }
       });
 }
 
-// x as the tiles of a quantised matrix read it.
-Tensor quantize_rows(const Linear& op, const Step& step, Worker& worker, Scratch& scratch) {
-  const BlockProduct product(op.matrix);
+// x as the tiles of a quantized matrix read it.
+QuantizedRows quantize_rows(const Linear& op, const BlockProduct& product, const Step& step, Worker& worker,
+                            Scratch& scratch) {
   const int rows = op.offsets ? op.offsets.row<int32_t>(0)[op.matrix.groups] : step.num_rows;
-  Tensor x{step.workspace, rows, product.row_bytes(), product.row_bytes(), DType::kBytes};
-  const auto quantize = [&](int64_t row) { product.quantize(op.x.row<float>(row), x.row(row)); };
+  const int64_t spans = product.num_spans();
+  QuantizedRows x{step.workspace, rows};
+  const auto quantize = [&](int64_t item) {
+    product.quantize(op.x.row<float>(item / spans), x, item / spans, item % spans);
+  };
   if (rows > kPrivateRows) {
-    worker.split(rows, quantize);
+    worker.split(rows * spans, quantize);
   } else {
-    x.data = scratch.take<Byte>(rows * x.stride);
-    for (int row = 0; row < rows; ++row) quantize(row);
+    x.data = scratch.take<Byte>(rows * product.row_bytes());
+    for (int item = 0; item < rows * spans; ++item) quantize(item);
   }
   return x;
 }
 
-void multiply_block(const Linear& op, const Tensor& x, const Block& block, int panel_index) {
+// One panel's outputs for some rows of a block.
+class Target {
+ public:
+  Target(const Linear& op, const Block& block, int panel)
+      : op_(op),
+        first_output_(panel * op.matrix.panel_outputs()),
+        width_(least(op.matrix.panel_outputs(), op.matrix.outputs - first_output_)),
+        out_(op.out.row(block.first_row) +
+             (int64_t{block.group} * op.out_step + first_output_) * size_of(op.out.dtype)) {}
+
+  void prefetch(int first, int rows) const {
+    for (int row = first; row < first + rows; ++row) {
+      __builtin_prefetch(out_ + row * op_.out.stride, 1);
+      __builtin_prefetch(out_ + row * op_.out.stride + width_ * size_of(op_.out.dtype) - 1, 1);
+    }
+  }
+
+  void write(int first, int rows, const float* sums) const {
+    Byte* out = out_ + first * op_.out.stride;
+    op_.matrix.gated ? finish<true>(op_, sums, rows, out, first_output_, width_)
+                     : finish<false>(op_, sums, rows, out, first_output_, width_);
+  }
+
+ private:
+  const Linear& op_;
+  int first_output_, width_;
+  Byte* out_;
+};
+
+void multiply_floats(const Linear& op, const Block& block, int panel_index) {
   const Matrix& matrix = op.matrix;
   const Byte* panel = matrix.panel(block.group, panel_index);
-  const int first_output = panel_index * matrix.panel_outputs();
-  const int width = least(matrix.panel_outputs(), matrix.outputs - first_output);
-  const int64_t x_offset = int64_t{block.group} * op.x_step * size_of(op.x.dtype);
-  const int64_t out_offset = (int64_t{block.group} * op.out_step + first_output) * size_of(op.out.dtype);
+  const Byte* x = op.x.row(block.first_row) + int64_t{block.group} * op.x_step * size_of(op.x.dtype);
+  const Target target(op, block, panel_index);
   alignas(kCacheLine) float sums[kTileRows * kPanel];
-
   for_tiles(block.num_rows, [&](int tile, int num_tiles, int first, int rows) {
-    const int row = block.first_row + first;
-    Byte* out = op.out.row(row) + out_offset;
-    for (int i = 0; i < rows; ++i) {
-      __builtin_prefetch(out + i * op.out.stride, 1);
-      __builtin_prefetch(out + i * op.out.stride + width * size_of(op.out.dtype) - 1, 1);
-    }
-    const int64_t bytes = matrix.panel_bytes();
+    const int64_t bytes = matrix.panel_bytes;
     const int64_t ahead = num_tiles == 1 ? kStreamAhead : bytes + bytes * tile / num_tiles;
-    if (is_quantized(matrix.dtype)) {
-      BlockProduct(matrix).multiply(x.row(row), rows, panel, sums, ahead, num_tiles);
-    } else {
-      multiply(matrix.dtype, rows, kPanel,
-               {x.row(row) + x_offset, x.stride, sums, kPanel, &panel, 1, 0, matrix.depth, matrix.depth,
-                &panel, ahead, num_tiles});
-    }
-    if (matrix.gated) {
-      finish<true>(op, sums, rows, out, first_output, width);
-    } else {
-      finish<false>(op, sums, rows, out, first_output, width);
-    }
+    target.prefetch(first, rows);
+    multiply(matrix.dtype, rows, kPanel,
+             {x + first * op.x.stride, op.x.stride, sums, kPanel, &panel, 1, 0, matrix.depth, matrix.depth,
+              &panel, ahead, num_tiles});
+    target.write(first, rows, sums);
   });
 }
 
-}  // namespace
-
-void run(const Linear& op, const Step& step, Worker& worker) {
+// Calls body(block, panel) for every block of rows and every panel, shared among the threads.
+template <class Body>
+void for_blocks(const Linear& op, const Step& step, Worker& worker, Scratch scratch, int64_t block_rows,
+                Body body) {
   const Matrix& matrix = op.matrix;
-  Scratch scratch = worker.scratch();
-  const Tensor x = is_quantized(matrix.dtype) ? quantize_rows(op, step, worker, scratch) : op.x;
-  const int64_t row_bytes = is_quantized(matrix.dtype) ? x.stride : int64_t{matrix.depth} * size_of(x.dtype);
-  const int64_t fitting_tiles = kBlockBytes / (row_bytes * kTileRows);
-  const int64_t block_rows = most(fitting_tiles, 4) * kTileRows;
-
   Block* blocks = scratch.take<Block>(matrix.groups * (1 + op.x.rows / block_rows));
   int64_t num_blocks = 0;
   for (int group = 0; group < matrix.groups; ++group) {
@@ -115,8 +129,32 @@ void run(const Linear& op, const Step& step, Worker& worker) {
     }
   }
   const int64_t panels = matrix.panels();
-  worker.share(num_blocks * panels,
-               [&](int64_t item) { multiply_block(op, x, blocks[item / panels], item % panels); });
+  worker.share(num_blocks * panels, [&](int64_t item) { body(blocks[item / panels], item % panels); });
+}
+
+int64_t rows_per_block(int64_t row_bytes) {
+  return most(kBlockBytes / (row_bytes * kTileRows), 4) * kTileRows;
+}
+
+}  // namespace
+
+void run(const Linear& op, const Step& step, Worker& worker) {
+  const Matrix& matrix = op.matrix;
+  Scratch scratch = worker.scratch();
+  if (!is_quantized(matrix.dtype)) {
+    return for_blocks(op, step, worker, scratch, rows_per_block(int64_t{matrix.depth} * size_of(op.x.dtype)),
+                      [&](const Block& block, int panel) { multiply_floats(op, block, panel); });
+  }
+  const BlockProduct product(matrix);
+  const QuantizedRows x = quantize_rows(op, product, step, worker, scratch);
+  const int64_t block_rows = least(rows_per_block(product.row_bytes()), kMaxQuantizedRows);
+  float* sums = scratch.take<float>(block_rows * kPanel);
+  for_blocks(op, step, worker, scratch, block_rows, [&](const Block& block, int panel) {
+    const Target target(op, block, panel);
+    target.prefetch(0, block.num_rows);
+    product.multiply(x, block.first_row, block.num_rows, matrix.panel(block.group, panel), sums);
+    target.write(0, block.num_rows, sums);
+  });
 }
 
 void run(const Pack& op, const Step&, Worker& worker) {
@@ -139,7 +177,7 @@ void run(const Embed& op, const Step& step, Worker& worker) {
   worker.split(step.num_rows, [&](int64_t row) {
     const int id = op.add_positions ? step.positions[row] : step.tokens[row];
     if (is_quantized(table.dtype)) {
-      read_quantized_column(table, table.panel(0, id / kPanel), id % kPanel, values);
+      expand_column(table, table.panel(0, id / kPanel), id % kPanel, values);
     } else {
       read_column({table.panel(0, id / kPanel), table.dtype, kPanel}, id % kPanel, table.inputs, values);
     }

@@ -1,8 +1,7 @@
-// Choosing codes for weights, and moving them into and out of panels.
+// Choosing codes for weights, and moving them into panels.
 //
 // In the search a lane is a row, and nothing is fused, so every instruction set chooses the same codes.
-#include "kernels/quantize.h"
-
+#include "formats/stored.h"
 #include "kernels/kernels.h"
 
 namespace sennit::SENNIT_ISA {
@@ -120,11 +119,6 @@ void load_block(const Tensor& source, int64_t first_row, int rows, int64_t first
   }
 }
 
-// The byte that holds an input's code, within a block.
-int code_offset(DType dtype, int column, int input) {
-  return (input / (dtype == DType::kInt4 ? 8 : 4) * kPanel + column) * 4 + input % 4;
-}
-
 }  // namespace
 
 void run(const Quantize& op, const Step&, Worker& worker) {
@@ -156,44 +150,15 @@ void run(const Quantize& op, const Step&, Worker& worker) {
 }
 
 void run(const PackBlocks& op, const Step&, Worker& worker) {
-  const Matrix matrix = op.matrix;
-  const int width = matrix.panel_outputs();
-  worker.split(op.codes.rows, [&](int64_t row) {
-    const int output = op.first + row, column = output % width + (op.up ? kHalfPanel : 0);
-    const Byte* codes = op.codes.row(row);
-    Byte* block = matrix.panel(op.group, output / width);
-    for (int64_t index = 0; index < matrix.blocks(); ++index, block += matrix.block_bytes()) {
-      for (int word = 0; word < matrix.code_bytes() / (4 * kPanel); ++word, codes += 4) {
-        Byte bytes[4];
-        for (int i = 0; i < 4; ++i) {
-          const auto nibble = [&](int input) { return codes[input / 2] >> input % 2 * 4 & 15; };
-          bytes[i] = matrix.dtype == DType::kInt4 ? nibble(i) | nibble(i + 4) << 4 : codes[i];
-        }
-        std::memcpy(block + (word * kPanel + column) * 4, bytes, 4);
-      }
-      const float scale = op.scales.row<float>(row)[index];
-      if (matrix.wide) {
-        store(block + matrix.code_bytes() + 4 * column, scale);
-      } else {
-        store(block + matrix.code_bytes() + 2 * column, narrow_f16(splat(scale))[0]);
-      }
-      if (matrix.has_zeros())
-        block[matrix.zeros_offset() + column] =
-            op.zeros.row(row)[index] & (matrix.dtype == DType::kInt4 ? 127 : 255);
-    }
+  const Matrix& matrix = op.matrix;
+  const int64_t width = matrix.panel_outputs(), end = op.first + op.codes.rows,
+                first_panel = op.first / width;
+  worker.share(ceil_div(end, width) - first_panel, [&](int64_t item) {
+    const int64_t panel = first_panel + item;
+    const int64_t first = most(op.first, panel * width), last = least(end, (panel + 1) * width);
+    pack_rows(matrix, {op.codes, op.scales, op.zeros}, first - op.first, last - first,
+              matrix.panel(op.group, panel), first % width + (op.up ? kHalfPanel : 0));
   });
-}
-
-void read_quantized_column(const Matrix& matrix, const Byte* block, int column, float* out) {
-  for (int first = 0; first < matrix.inputs; first += kBlockInputs, block += matrix.block_bytes()) {
-    const float scale = load_as(block + matrix.code_bytes(), matrix.scale_dtype(), column, 1)[0];
-    const int zero = matrix.has_zeros() ? block[matrix.zeros_offset() + column] : 128;
-    for (int i = 0; i < least(kBlockInputs, matrix.inputs - first); ++i) {
-      const int byte = block[code_offset(matrix.dtype, column, i)];
-      out[first + i] =
-          scale * (matrix.dtype == DType::kInt4 ? (byte >> (i & 4) & 15) - zero / 8.0f : byte - zero);
-    }
-  }
 }
 
 }  // namespace sennit::SENNIT_ISA

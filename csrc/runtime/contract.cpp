@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/stored.h"
 #include "runtime/require.h"
 
 namespace sennit {
@@ -28,16 +29,6 @@ void require_place(const Op& op, int64_t rows) {
   require(op.group >= 0 && op.group < op.matrix.groups && op.first >= 0 &&
               op.first + rows <= op.matrix.outputs && (op.matrix.gated || !op.up),
           "the rows to pack lie outside the matrix");
-}
-
-template <class Op>
-void require_blocks(const Op& op, DType dtype, int64_t rows, int64_t inputs) {
-  require(is_quantized(dtype), "blocks are int8 or int4");
-  const int64_t blocks = ceil_div(inputs, kBlockInputs);
-  require_shape("codes", op.codes, DType::kBytes, rows,
-                blocks * kBlockInputs / (dtype == DType::kInt4 ? 2 : 1));
-  require_shape("scales", op.scales, DType::kFloat32, rows, blocks);
-  require_shape("zeros", op.zeros, DType::kBytes, rows, blocks);
 }
 
 }  // namespace
@@ -99,12 +90,15 @@ void Contract::add(const Pack& op) {
 void Contract::add(const Quantize& op) {
   require(op.source && is_float(op.source.dtype) && op.source.columns > 0,
           "the rows to quantize must be floats");
-  require_blocks(op, op.dtype, op.source.rows, op.source.columns);
+  require(op.dtype != DType::kGgml && op.codes.rows >= op.source.rows,
+          "blocks are int8 or int4, with codes for each row");
+  check_rows(find_type(op.dtype, false, {}), {op.codes, op.scales, op.zeros}, op.source.columns);
   require_optional_floats("importance", op.importance, 1, op.source.columns);
 }
 
 void Contract::add(const PackBlocks& op) {
-  require_blocks(op, op.matrix.dtype, op.codes.rows, op.matrix.inputs);
+  require(op.matrix.stored, "blocks are int8 or int4, or of a GGUF type");
+  check_rows(*op.matrix.stored, {op.codes, op.scales, op.zeros}, op.matrix.inputs);
   require_place(op, op.codes.rows);
 }
 
@@ -127,7 +121,8 @@ void Contract::add(const Linear& op) {
   require_rows("x", op.x, last_x + matrix.inputs);
   if (is_quantized(matrix.dtype)) {
     require(op.x_step == 0, "the groups of a quantized matrix read the same columns of x");
-    workspace_bytes_ = most(workspace_bytes_, op.x.rows * matrix.blocks() * kInputBlockBytes);
+    workspace_bytes_ =
+        most(workspace_bytes_, op.x.rows * ceil_div(matrix.inputs, kSpanInputs) * kInputSpanBytes);
   } else {
     require(op.x.stride >= (last_x + matrix.depth) * size_of(op.x.dtype),
             "the rows of x have no room for the padded depth");

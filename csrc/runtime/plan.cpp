@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstring>
 
+#include "formats/stored.h"
 #include "runtime/require.h"
 
 namespace sennit {
@@ -23,11 +24,18 @@ void run_copy(const Copy& copy, Worker& worker) {
 }  // namespace
 
 Matrix make_matrix(const Kernels& kernels, DType dtype, int groups, int outputs, int inputs, bool gated,
-                   bool wide) {
+                   bool wide, std::string_view ggml_type) {
   require(groups > 0 && outputs > 0 && inputs > 0 && inputs < (1 << 22) &&
               double(groups) * outputs * inputs < 0x1p42,
           "a matrix of ", groups, " by ", outputs, " by ", inputs, " is empty or too large");
-  return {nullptr, dtype, groups, outputs, inputs, kernels.depth(dtype, inputs), gated, wide};
+  Matrix matrix{nullptr, dtype, groups, outputs, inputs, kernels.depth(dtype, inputs), gated};
+  matrix.panel_bytes = int64_t{matrix.depth} * kPanel * size_of(dtype);
+  if (is_quantized(dtype)) {
+    matrix.stored = &find_type(dtype, wide, ggml_type);
+    matrix.format = &matrix.stored->format;
+    matrix.panel_bytes = matrix.format->panel_bytes(matrix.depth / kBlockInputs);
+  }
+  return matrix;
 }
 
 PageLayout make_page_layout(const Kernels& kernels, DType dtype, int heads, int key_dim, int value_dim,

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <functional>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "runtime/batch.h"
@@ -15,7 +16,7 @@ namespace sennit {
 
 // Shapes as an instruction set packs them. The caller sets `data`.
 Matrix make_matrix(const Kernels& kernels, DType dtype, int groups, int outputs, int inputs, bool gated,
-                   bool wide);
+                   bool wide, std::string_view ggml_type);
 PageLayout make_page_layout(const Kernels& kernels, DType dtype, int heads, int key_dim, int value_dim,
                             bool latent, bool quantized);
 

@@ -60,6 +60,15 @@ SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
 SENNIT_INLINE Words widen_bytes(Bytes bytes) {
   return (Words)_mm256_cvtepu8_epi32(__m128i{(long long)bytes});
 }
+SENNIT_INLINE Ints widen_signed_bytes(Bytes bytes) {
+  return (Ints)_mm256_cvtepi8_epi32(__m128i{(long long)bytes});
+}
+SENNIT_INLINE Words load_table(const Byte* table) {
+  return (Words)_mm256_broadcastsi128_si256(load<__m128i>(table));
+}
+SENNIT_INLINE Words look_up(Words table, Words bytes) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)bytes);
+}
 SENNIT_INLINE Bytes narrow_bytes(Words words) {
   const __m256i low = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0C080400));
   return (Bytes)_mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1))[0];

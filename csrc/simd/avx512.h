@@ -64,6 +64,15 @@ SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {
   return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 SENNIT_INLINE Words widen_bytes(Bytes bytes) { return (Words)_mm512_maskz_cvtepu8_epi32(-1, (__m128i)bytes); }
+SENNIT_INLINE Ints widen_signed_bytes(Bytes bytes) {
+  return (Ints)_mm512_maskz_cvtepi8_epi32(-1, (__m128i)bytes);
+}
+SENNIT_INLINE Words load_table(const Byte* table) {
+  return (Words)_mm512_maskz_broadcast_i32x4(-1, load<__m128i>(table));
+}
+SENNIT_INLINE Words look_up(Words table, Words bytes) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)bytes);
+}
 SENNIT_INLINE Bytes narrow_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
 
 }  // namespace sennit::SENNIT_ISA

@@ -68,6 +68,11 @@ SENNIT_INLINE void add_short_pairs(const Words* weights, Words x, Ints* sums) {
   for (int i = 0; i < 2; ++i) sums[i] += multiply_short_pairs(weights[i], x);
 }
 SENNIT_INLINE Words widen_bytes(Bytes bytes) { return __builtin_convertvector(bytes, Words); }
+SENNIT_INLINE Ints widen_signed_bytes(Bytes bytes) { return (Ints)(widen_bytes(bytes) << 24) >> 24; }
+SENNIT_INLINE Words load_table(const Byte* table) { return load<Words>(table); }
+SENNIT_INLINE Words look_up(Words table, Words bytes) {
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)bytes);
+}
 SENNIT_INLINE Bytes narrow_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
 
 }  // namespace sennit::SENNIT_ISA

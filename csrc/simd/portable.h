@@ -60,6 +60,19 @@ SENNIT_INLINE void add_short_pairs(const Words* weights, Words x, Ints* sums) {
   for (int i = 0; i < 2; ++i) sums[i] += multiply_short_pairs(weights[i], x);
 }
 SENNIT_INLINE Words widen_bytes(Bytes bytes) { return __builtin_convertvector(bytes, Words); }
+SENNIT_INLINE Ints widen_signed_bytes(Bytes bytes) { return (Ints)(widen_bytes(bytes) << 24) >> 24; }
+
+// A table has 16 bytes, and each byte of `bytes` is an index into it.
+SENNIT_INLINE Words load_table(const Byte* table) {
+  Words words{};
+  std::memcpy(&words, table, 16);
+  return words;
+}
+inline __attribute__((noinline)) Words look_up(Words table, Words bytes) {
+  Byte* each = reinterpret_cast<Byte*>(&bytes);
+  for (size_t i = 0; i < sizeof bytes; ++i) each[i] = reinterpret_cast<const Byte*>(&table)[each[i]];
+  return bytes;
+}
 SENNIT_INLINE Bytes narrow_bytes(Words words) { return __builtin_convertvector(words, Bytes); }
 
 }  // namespace sennit::SENNIT_ISA

@@ -30,6 +30,8 @@ class DType(enum.Enum):
 
     int4 = 6
 
+    ggml = 7
+
 class Activation(enum.Enum):
     none = 0
 
@@ -62,6 +64,17 @@ class Memory:
     def __init__(self, size: int, huge_pages: bool) -> None: ...
     def release(self, offset: int, size: int) -> None: ...
     def view(self) -> Annotated[NDArray[numpy.uint8], dict(shape=(None,))]: ...
+
+def expand_blocks(
+    dtype: DType,
+    wide: bool,
+    ggml_type: str,
+    codes: Annotated[NDArray, dict(device="cpu", writable=False)],
+    scales: Annotated[NDArray, dict(device="cpu", writable=False)] | None,
+    zeros: Annotated[NDArray, dict(device="cpu", writable=False)] | None,
+    out: Annotated[NDArray, dict(device="cpu", writable=False)],
+) -> None:
+    """Writes the exact values of stored rows."""
 
 class Sampler:
     def __init__(
@@ -136,6 +149,7 @@ class Matrix:
         groups: int = 1,
         gated: bool = False,
         wide: bool = False,
+        ggml_type: str = "",
     ) -> None: ...
     def attach(self, storage: Annotated[NDArray, dict(device="cpu", writable=False)]) -> None:
         """Give the matrix `nbytes` zeroed bytes to live in."""
@@ -199,8 +213,8 @@ class Plan:
     def pack_blocks(
         self,
         codes: Annotated[NDArray, dict(device="cpu", writable=False)],
-        scales: Annotated[NDArray, dict(device="cpu", writable=False)],
-        zeros: Annotated[NDArray, dict(device="cpu", writable=False)],
+        scales: Annotated[NDArray, dict(device="cpu", writable=False)] | None,
+        zeros: Annotated[NDArray, dict(device="cpu", writable=False)] | None,
         matrix: Matrix,
         group: int = 0,
         first: int = 0,
@@ -225,6 +239,7 @@ class Plan:
         offsets: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
         x_step: int = 0,
         out_step: int = 0,
+        multiply: bool = False,
     ) -> None: ...
     def norm(
         self,

@@ -1,4 +1,4 @@
-"""Integer matrices and int8 pages. The twins quantise activations as the kernels do, and sum in float64."""
+"""Integer matrices and int8 pages. The twins quantize activations as the kernels do, and sum in float64."""
 
 import numpy as np
 import pytest

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sennit.backends.cpu.backend import expand_blocks
 from sennit.errors import CheckpointError, InvalidArgumentError
 from sennit.program.formats import BFLOAT16, Blocks, Encoding
 
@@ -45,7 +46,9 @@ class TensorSource:
 
     @classmethod
     def join(cls, parts: Sequence["TensorSource"]) -> "TensorSource":
-        """Pieces of one tensor, one after another along the first axis."""
+        """Pieces of one tensor, one after another along the first axis. Equal encodings survive."""
+        if len(parts) > 1 and (joined := QuantizedSource.joined(parts)):
+            return joined
         ends = list(itertools.accumulate(math.prod(part.shape) for part in parts))
 
         def fetch(first: int, count: int) -> NDArray[Any]:
@@ -94,6 +97,18 @@ class TensorSource:
         row = self.shape[1:]
         return replace(self, shape=(end - start, *row), _offset=self._offset + start * math.prod(row))
 
+    def take_rows(self, indices: Sequence[int] | NDArray[Any]) -> "TensorSource":
+        """These rows, in this order. Reading some reads all between them, so they should move only a little."""
+        order, width = np.asarray(indices), math.prod(self.shape[1:])
+
+        def fetch(first: int, count: int) -> NDArray[Any]:
+            wanted = order[first // width : -(-(first + count) // width)]
+            low = int(wanted.min())
+            rows: NDArray[Any] = self.read(low, int(wanted.max()) + 1)[wanted - low]
+            return rows.reshape(-1)[first % width :][:count]
+
+        return TensorSource((len(order), *self.shape[1:]), self.dtype, fetch)
+
     def select(self, index: int) -> "TensorSource":
         """One row, without the first axis."""
         return self.narrow(index, index + 1).reshape(self.shape[1:])
@@ -110,29 +125,71 @@ class TensorSource:
 
 @dataclass(frozen=True, eq=False)
 class QuantizedSource(TensorSource):
-    """A matrix that is stored in blocks, whatever its file. `read` expands it to float32."""
+    """Rows that are stored in blocks along the last axis, whatever their file. `read` expands them to float32.
+
+    Cutting, joining and reordering whole rows keeps the blocks, and anything else gives floats.
+    """
 
     encoding: Encoding = field(kw_only=True)
-    _fetch_blocks: Callable[[int, int], Blocks] = field(kw_only=True, repr=False)  # (first row, end row)
+    # From the first row to the end row, counted over all axes but the last.
+    _fetch_blocks: Callable[[int, int], Blocks] = field(kw_only=True, repr=False)
 
     @classmethod
     def of_blocks(
-        cls, shape: tuple[int, int], encoding: Encoding, fetch_blocks: Callable[[int, int], Blocks]
+        cls, shape: tuple[int, ...], encoding: Encoding, fetch_blocks: Callable[[int, int], Blocks]
     ) -> "QuantizedSource":
-        inputs = shape[1]
+        inputs = shape[-1]
 
         def fetch(first: int, count: int) -> NDArray[Any]:
             blocks = fetch_blocks(first // inputs, -(-(first + count) // inputs))
-            rows = blocks.expand(encoding.dtype)[:, :inputs]
-            return rows.reshape(-1)[first % inputs :][:count]
+            return expand_blocks(blocks, encoding, inputs).reshape(-1)[first % inputs :][:count]
 
         return cls(shape, np.dtype(np.float32), fetch, encoding=encoding, _fetch_blocks=fetch_blocks)
 
-    def read_blocks(self) -> Blocks:
-        """All of its rows, as they are stored. Use `narrow` for fewer."""
+    @classmethod
+    def joined(cls, sources: Sequence[TensorSource]) -> "QuantizedSource | None":
+        """None unless all are matrices of one encoding."""
+        parts = [part for part in sources if isinstance(part, cls) and len(part.shape) == 2]
+        if len(parts) < len(sources) or len({(part.encoding, part.shape[1]) for part in parts}) > 1:
+            return None
+        edges = list(itertools.accumulate((part.shape[0] for part in parts), initial=0))
+
+        def fetch_blocks(first: int, end: int) -> Blocks:
+            pieces = []
+            for part, (start, stop) in zip(parts, itertools.pairwise(edges), strict=True):
+                if (low := max(first, start)) < (high := min(end, stop)):
+                    pieces.append(part.read_blocks(low - start, high - start))
+            return Blocks.join(pieces)
+
+        return cls.of_blocks((edges[-1], parts[0].shape[1]), parts[0].encoding, fetch_blocks)
+
+    def read_blocks(self, start: int = 0, stop: int | None = None) -> Blocks:
+        """Rows of a matrix, as they are stored."""
         num_rows, inputs = self.shape
         first = self._offset // inputs
-        return self._fetch_blocks(first, first + num_rows)
+        return self._fetch_blocks(first + start, first + (num_rows if stop is None else stop))
+
+    def narrow(self, start: int, stop: int | None) -> TensorSource:
+        return super().narrow(start, stop) if len(self.shape) > 1 else self._floats().narrow(start, stop)
+
+    def reshape(self, shape: Sequence[int]) -> TensorSource:
+        reshaped = super().reshape(shape)
+        return reshaped if reshaped.shape[-1:] == self.shape[-1:] else self._floats().reshape(shape)
+
+    def take_rows(self, indices: Sequence[int] | NDArray[Any]) -> TensorSource:
+        if len(self.shape) != 2:
+            return super().take_rows(indices)
+        order = np.asarray(indices)
+
+        def fetch_blocks(first: int, end: int) -> Blocks:
+            wanted = order[first:end]
+            low = int(wanted.min())
+            return self.read_blocks(low, int(wanted.max()) + 1).take(wanted - low)
+
+        return self.of_blocks((len(order), self.shape[1]), self.encoding, fetch_blocks)
+
+    def _floats(self) -> TensorSource:
+        return TensorSource(self.shape, self.dtype, self._fetch, self._offset)
 
 
 def as_numpy(value: Any, name: str = "the tensor") -> NDArray[Any]:

@@ -45,20 +45,35 @@ class Experts:
         )
 
         weights, experts = scope.weights, scope / "experts"
-        names = [experts.name(f"0.{name}_proj.weight") for name in ("gate", "up", "down")]
-        encoding = weights.matrix_encoding(names)
-        self._up = weights.new_matrix(encoding, width, hidden, routing.experts, gated=True)
-        self._down = weights.new_matrix(encoding, hidden, width, routing.experts)
+
+        def encoding_of(*kinds: str) -> Encoding:
+            names = (
+                experts.name(f"{index}.{kind}_proj.weight")
+                for index in range(routing.experts)
+                for kind in kinds
+            )
+            return weights.matrix_encoding(names)
+
+        gate, up, down = (encoding_of(kind) for kind in ("gate", "up", "down"))
+        if not any(each.dtype.is_quantized for each in (gate, up, down)):
+            gate = up = down = encoding_of("gate", "up", "down")
+        elif gate != up:
+            gate, up = (each if each.dtype.is_quantized else Encoding(DType.float32) for each in (gate, up))
+        # One gated matrix, unless its halves differ. Both then read the same float32 rows.
+        self._gate = weights.new_matrix(gate, width, hidden, routing.experts, gated=gate == up)
+        self._up = None if gate == up else weights.new_matrix(up, width, hidden, routing.experts)
+        self._down = weights.new_matrix(down, hidden, width, routing.experts)
         for index in range(routing.experts):
-            experts.rows(f"{index}.gate_proj.weight", width, MatrixRows(self._up, index))
-            experts.rows(f"{index}.up_proj.weight", width, MatrixRows(self._up, index, up=True))
+            up_rows = MatrixRows(self._up, index) if self._up else MatrixRows(self._gate, index, up=True)
+            experts.rows(f"{index}.gate_proj.weight", width, MatrixRows(self._gate, index))
+            experts.rows(f"{index}.up_proj.weight", width, up_rows)
             experts.rows(f"{index}.down_proj.weight", hidden, MatrixRows(self._down, index))
 
     def __call__(self, recorder: Recorder, x: Buffer, residual: Residual) -> None:
-        routing, up, down = self._routing, self._up, self._down
+        routing, first, down = self._routing, self._gate, self._down
         logits, *shared_gate = self.entry.split(self.entry(recorder, x))
         rows = recorder.max_rows * routing.top_k
-        inputs = recorder.buffer(up.inputs, recorder.input_dtype(up), rows=rows)
+        inputs = recorder.buffer(first.inputs, recorder.input_dtype(first), rows=rows)
         inner = recorder.buffer(down.inputs, recorder.input_dtype(down), rows=rows)
         results = recorder.buffer(down.outputs, rows=rows)
         offsets = recorder.buffer(routing.experts + 1, DType.int32, rows=1)
@@ -81,8 +96,10 @@ class Experts:
             )
         )
         recorder.add(
-            ops.Linear(inputs, up, inner, activation=self._activation, offsets=offsets, label="experts")
+            ops.Linear(inputs, first, inner, activation=self._activation, offsets=offsets, label="experts")
         )
+        if self._up is not None:
+            recorder.add(ops.Linear(inputs, self._up, inner, offsets=offsets, multiply=True, label="experts"))
         recorder.add(ops.Linear(inner, down, results, offsets=offsets, label="experts"))
         result_weights = None if routing.weigh_inputs else weights
         recorder.add(ops.Combine(results, places, result_weights, residual.stream, residual.scale))

@@ -26,7 +26,8 @@ class Linear:
     bias: Array | None = None
     activation: Activation = Activation.none
     widths: tuple[int, ...] = ()  # of the fused parts
-    rest: Linear | None = None  # the last outputs, where they have another dtype
+    rest: Linear | None = None  # the last outputs, where they have another encoding
+    up: Linear | None = None  # the half that multiplies this gate, likewise
 
     @classmethod
     def fused(
@@ -42,19 +43,28 @@ class Linear:
     ) -> Linear:
         """The named projections of one input, side by side.
 
-        `bias` may name the parts that have one. The last `num_precise` parts are never quantized.
+        `bias` may name the parts that have one. The last `num_precise` parts aren't quantized at load.
+        Neighbours share a matrix if their encodings agree.
         """
-        weights, outputs = scope.weights, sum(parts.values())
-        if num_precise and weights.precision.quantization:
-            items = list(parts.items())
-            large, small = dict(items[:-num_precise]), dict(items[-num_precise:])
-            encoding = weights.float_encoding(scope.name(f"{name}.weight") for name in small)
-            rest = cls.fused(scope, inputs, small, bias=bias, activation=activation, encoding=encoding)
-            if not large:
-                return rest
-            first_parts = cls.fused(scope, inputs, large, bias=bias, activation=activation)
-            return replace(first_parts, widths=tuple(parts.values()), rest=rest)
-        encoding = encoding or weights.matrix_encoding(scope.name(f"{name}.weight") for name in parts)
+        weights, names = scope.weights, list(parts)
+        if encoding is None:
+            tensors = [scope.name(f"{name}.weight") for name in names]
+            encodings = [
+                weights.block_encoding(tensor, is_precise=index >= len(names) - num_precise)
+                for index, tensor in enumerate(tensors)
+            ]
+            count = next((index for index, each in enumerate(encodings) if each != encodings[0]), len(names))
+            encoding = encodings[0] or weights.float_encoding(tensors[:count])
+            if count < len(names):
+                run, others = (
+                    {name: parts[name] for name in each} for each in (names[:count], names[count:])
+                )
+                rest = cls.fused(
+                    scope, inputs, others, bias=bias, activation=activation, num_precise=num_precise
+                )
+                leading = cls.fused(scope, inputs, run, bias=bias, activation=activation, encoding=encoding)
+                return replace(leading, widths=tuple(parts.values()), rest=rest)
+        outputs = sum(parts.values())
         matrix = weights.new_matrix(encoding, outputs, inputs)
         biases = weights.new_floats(outputs) if bias else None
         first = 0
@@ -71,6 +81,9 @@ class Linear:
     ) -> Linear:
         """activation(gate_proj(x)) * up_proj(x)"""
         weights, names = scope.weights, ("gate_proj", "up_proj")
+        if len({weights.block_encoding(scope.name(f"{name}.weight")) for name in names}) > 1:
+            gate = cls.fused(scope, inputs, {"gate_proj": width}, bias=bias, activation=activation)
+            return replace(gate, up=cls.fused(scope, inputs, {"up_proj": width}, bias=bias))
         encoding = weights.matrix_encoding(scope.name(f"{name}.weight") for name in names)
         matrix = weights.new_matrix(encoding, width, inputs, gated=True)
         biases = weights.new_floats(2, width) if bias else None
@@ -97,16 +110,37 @@ class Linear:
     def split(self, out: Buffer) -> list[Buffer]:
         return out.split(self.widths)
 
-    def record(self, recorder: Recorder, x: Buffer, out: Buffer, scale: float, *, accumulate: bool) -> None:
+    def record(
+        self,
+        recorder: Recorder,
+        x: Buffer,
+        out: Buffer,
+        scale: float,
+        *,
+        accumulate: bool = False,
+        multiply: bool = False,
+    ) -> None:
         matrix = self.matrix
         if self.rest is not None:
             self.rest.record(recorder, x, out.columns(matrix.outputs), scale, accumulate=accumulate)
             out = out.columns(0, matrix.outputs)
-        x = recorder.cast(x, recorder.input_dtype(matrix))
+        rows = recorder.cast(x, recorder.input_dtype(matrix))
         label = f"linear {matrix.inputs} x {matrix.outputs * (1 + matrix.gated)}"
         recorder.add(
-            ops.Linear(x, matrix, out, self.bias, self.activation, scale, accumulate=accumulate, label=label)
+            ops.Linear(
+                rows,
+                matrix,
+                out,
+                self.bias,
+                self.activation,
+                scale,
+                accumulate=accumulate,
+                multiply=multiply,
+                label=label,
+            )
         )
+        if self.up is not None:
+            self.up.record(recorder, x, out, 1.0, multiply=True)
 
 
 class Embedding:

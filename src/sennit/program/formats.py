@@ -1,13 +1,12 @@
 """Number formats, and the shapes of matrices and cache pages."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-
-from sennit.program.limits import BLOCK_INPUTS
 
 Array = NDArray[Any]
 
@@ -22,10 +21,11 @@ class DType(enum.Enum):
     int32 = enum.auto()
     int8 = enum.auto()
     int4 = enum.auto()
+    ggml = enum.auto()  # one of GGML_TYPES
 
     @property
     def is_quantized(self) -> bool:
-        return self in (DType.int8, DType.int4)
+        return self in (DType.int8, DType.int4, DType.ggml)
 
 
 FLOAT_TYPES: dict[np.dtype[Any], DType] = {
@@ -56,38 +56,87 @@ class Precision:
     quantized_kv: bool = False
 
 
+class GgmlType(NamedTuple):
+    id: int  # in a GGUF file
+    block_inputs: int
+    block_bytes: int
+
+
+GGML_TYPES = {
+    "Q4_0": GgmlType(2, 32, 18),
+    "Q4_1": GgmlType(3, 32, 20),
+    "Q5_0": GgmlType(6, 32, 22),
+    "Q5_1": GgmlType(7, 32, 24),
+    "Q8_0": GgmlType(8, 32, 34),
+    "Q2_K": GgmlType(10, 256, 84),
+    "Q3_K": GgmlType(11, 256, 110),
+    "Q4_K": GgmlType(12, 256, 144),
+    "Q5_K": GgmlType(13, 256, 176),
+    "Q6_K": GgmlType(14, 256, 210),
+    "IQ2_XXS": GgmlType(16, 256, 66),
+    "IQ2_XS": GgmlType(17, 256, 74),
+    "IQ3_XXS": GgmlType(18, 256, 98),
+    "IQ1_S": GgmlType(19, 256, 50),
+    "IQ4_NL": GgmlType(20, 32, 18),
+    "IQ3_S": GgmlType(21, 256, 110),
+    "IQ2_S": GgmlType(22, 256, 82),
+    "IQ4_XS": GgmlType(23, 256, 136),
+    "IQ1_M": GgmlType(29, 256, 56),
+    "TQ1_0": GgmlType(34, 256, 54),
+    "TQ2_0": GgmlType(35, 256, 66),
+    "MXFP4": GgmlType(39, 32, 17),
+    "NVFP4": GgmlType(40, 64, 36),
+    "Q1_0": GgmlType(41, 128, 18),
+    "Q2_0": GgmlType(42, 64, 18),
+}
+
+
 @dataclass(frozen=True)
 class Encoding:
-    """How a matrix holds its weights."""
+    """How a stored tensor or a matrix holds its weights."""
 
     dtype: DType
-    wide: bool = False  # quantized, with fp32 scales and any zero; else fp16 scales, and 128 as int8's zero
+    wide: bool = False  # int4 or int8 with fp32 scales and any zero; else fp16 scales, and 128 as int8's zero
+    ggml_type: str = ""
+
+    @classmethod
+    def ggml(cls, name: str) -> "Encoding":
+        return cls(DType.ggml, ggml_type=name)
 
     @property
     def name(self) -> str:
-        return self.dtype.name
+        return self.ggml_type or self.dtype.name
 
 
 class Blocks(NamedTuple):
-    """Quantized rows, in a plain form that no back end has a say in.
+    """Quantized rows, in a form that no back end has a say in. Each array has a row for each of them.
 
-    Each run of `BLOCK_INPUTS` inputs has a scale and a zero, and a row that ends inside a run is padded.
-    A weight is scale * (code - zero) in int8, and scale * (code - zero / 8) in int4.
+    A type of GGUF's has its blocks in `codes`, just as a file has them. NVFP4 may have a column of `scales`.
+
+    In int8 and int4, each run of `BLOCK_INPUTS` inputs has a scale and a zero, and a row that ends inside a
+    run is padded. A weight is scale * (code - zero) in int8, and scale * (code - zero / 8) in int4.
     """
 
     codes: Array  # uint8; int4 has two in a byte, the earlier in the low half
-    scales: Array  # float32 [rows, runs]
-    zeros: Array  # uint8 [rows, runs]; under 128 for int4
+    scales: Any = None  # float32
+    zeros: Any = None  # uint8; under 128 for int4
 
-    def expand(self, dtype: DType) -> NDArray[np.float32]:
-        """The weights as [rows, padded inputs]."""
-        codes, zeros = self.codes, self.zeros
-        if dtype == DType.int4:
-            codes = np.stack([codes & 15, codes >> 4], axis=-1)
-            zeros = zeros / np.float32(8)
-        levels = codes.reshape(*self.scales.shape, BLOCK_INPUTS).astype(np.float32) - zeros[..., None]
-        weights: NDArray[np.float32] = levels * self.scales[..., None]
-        return weights.reshape(len(weights), -1)
+    @classmethod
+    def join(cls, parts: Sequence["Blocks"]) -> "Blocks":
+        """Rows of one encoding, one run after another."""
+        codes = np.concatenate([part.codes for part in parts])
+        if all(part.scales is None for part in parts):
+            return cls(codes)
+        scales = [
+            np.ones((len(part.codes), 1), np.float32) if part.scales is None else part.scales
+            for part in parts
+        ]
+        zeros = [part.zeros for part in parts if part.zeros is not None]
+        return cls(codes, np.concatenate(scales), np.concatenate(zeros) if zeros else None)
+
+    def take(self, rows: Array) -> "Blocks":
+        scales, zeros = (None if part is None else part[rows] for part in (self.scales, self.zeros))
+        return Blocks(self.codes[rows], scales, zeros)
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,6 +55,7 @@ class Linear(Op):
     offsets: Buffer | None = None
     x_step: int = 0
     out_step: int = 0
+    multiply: bool = False  # out *= the result, where a gate and its up half have different encodings
     label: str = "linear"
 
 

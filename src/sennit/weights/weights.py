@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,8 @@ from sennit.program.formats import FLOAT_TYPES, Array, Blocks, DType, Encoding, 
 from sennit.program.protocols import Backend
 from sennit.weights.packer import SLICE_BYTES, Packer
 
+# A smaller model loads in less time than a second thread would save.
+_OVERLAP_BYTES = 32 << 20
 _FLOAT16_MAX = 65504.0
 # The largest magnitude that each type holds. A block of integers has an fp16 scale.
 _LIMITS = {
@@ -68,8 +71,11 @@ class Weights:
         self.calibrate: Callable[[], Mapping[Matrix, Array]] | None = None
         self._importance: Mapping[Matrix, Array] = {}
         self._stored = {name: FLOAT_TYPES.get(source.dtype) for name, source in stored.items()}
+        self._blocks = {name: x.encoding for name, x in stored.items() if isinstance(x, QuantizedSource)}
         self._slots: dict[str, _Slot] = {}
-        self._quantized_bytes: Counter[DType] = Counter()
+        self._is_loaded = False
+        self._num_weights: Counter[str] = Counter()  # of the matrices, by encoding
+        self._num_bytes: Counter[str] = Counter()
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -81,18 +87,29 @@ class Weights:
 
     @property
     def quantization(self) -> str | None:
-        """The commonest integer type of the matrices. An ONNX graph brings its own, and may mix them."""
-        return next((dtype.name for dtype, _ in self._quantized_bytes.most_common(1)), None)
+        """The encoding that most bytes of quantized matrices have. A file may mix several."""
+        floats = {dtype.name for dtype in FLOAT_TYPES.values()}
+        return next((name for name, _ in self._num_bytes.most_common() if name not in floats), None)
+
+    def encodings(self) -> dict[str, tuple[int, int]]:
+        """By the name of an encoding: how many weights of matrices have it, and their bytes in memory."""
+        return {name: (self._num_weights[name], size) for name, size in self._num_bytes.most_common()}
+
+    def block_encoding(self, name: str, *, is_precise: bool = False) -> Encoding | None:
+        """How a matrix is quantized, if it is: as it is stored, or else as was asked unless it `is_precise`."""
+        asked = None if is_precise else self.precision.quantization
+        return self._blocks.get(name) or (Encoding(asked) if asked else None)
 
     def matrix_encoding(self, names: Iterable[str]) -> Encoding:
-        """How to hold these tensors, as one matrix."""
-        if self.precision.quantization:
-            return Encoding(self.precision.quantization)
-        return self.float_encoding(names)
+        """How to hold these tensors, as one matrix. Blocks that don't agree become floats."""
+        names = list(names)
+        first, *others = {self.block_encoding(name) for name in names}
+        return first if first is not None and not others else self.float_encoding(names)
 
     def float_encoding(self, names: Iterable[str]) -> Encoding:
-        """The same, for tensors that are never quantized."""
-        if not self.precision.as_stored:
+        """The same, in floats. Only float32 holds stored blocks without rounding them again."""
+        names = list(names)
+        if not self.precision.as_stored and not any(name in self._blocks for name in names):
             return Encoding(self.precision.weights)
         stored = {self._stored.get(name) or self.precision.weights for name in names}
         return Encoding(stored.pop() if len(stored) == 1 else DType.float32)
@@ -102,8 +119,8 @@ class Weights:
     ) -> Matrix:
         matrix = self.backend.new_matrix(encoding, outputs, inputs, groups, gated=gated)
         self.num_bytes += matrix.num_bytes
-        if matrix.dtype.is_quantized:
-            self._quantized_bytes[matrix.dtype] += matrix.num_bytes
+        self._num_bytes[encoding.name] += matrix.num_bytes
+        self._num_weights[encoding.name] += groups * outputs * inputs * (1 + gated)
         return matrix
 
     def new_floats(self, *shape: int) -> Array:
@@ -139,6 +156,12 @@ class Weights:
                 raise CheckpointError(
                     f"weight {name!r} has shape {list(source.shape)}; the config calls for {list(shape)}"
                 )
+            held = self._blocks.get(name)
+            if held and self._slots[name].dtype is DType.ggml and getattr(source, "encoding", None) != held:
+                raise CheckpointError(
+                    f"weight {name!r} is held in {held.name}, which Sennit reads but doesn't write; "
+                    "load a model in floats to replace its weights"
+                )
             if source.dtype not in FLOAT_TYPES:
                 raise CheckpointError(
                     f"weight {name!r} has dtype {source.dtype}; expected bfloat16, float16 or float32"
@@ -150,7 +173,7 @@ class Weights:
             largest, dtype = _largest_magnitude(source), self._slots[name].dtype
             if not math.isfinite(largest):
                 raise CheckpointError(f"weight {name!r} holds NaN or infinity; {outcome}")
-            if largest > _LIMITS[dtype]:
+            if largest > _LIMITS.get(dtype, math.inf):
                 raise CheckpointError(
                     f"weight {name!r} reaches {largest:g}, and {dtype.name} holds at most {_LIMITS[dtype]:g}, "
                     f"so it needs a wider type; {outcome}"
@@ -159,7 +182,13 @@ class Weights:
     def load(self, tensors: Mapping[str, TensorSource], on_progress: Progress | None = None) -> None:
         """Fill checked tensors in place."""
         self._weigh_inputs(tensors)
-        self._fill(tensors, Packer(self.backend, self._importance), on_progress)
+        packer = Packer(self.backend, self._importance)
+        # An update comes from memory, so only the first load has reading to overlap.
+        with (
+            packer.overlapping() if self.num_bytes > _OVERLAP_BYTES and not self._is_loaded else nullcontext()
+        ):
+            self._fill(tensors, packer, on_progress)
+        self._is_loaded = True
 
     def quantize(self, tensors: Mapping[str, TensorSource]) -> Iterator[tuple[str, list[Blocks]]]:
         """Like `load`, and yields each tensor's name and slices. One that stays in floats has none."""

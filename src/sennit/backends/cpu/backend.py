@@ -25,6 +25,13 @@ def available_isas() -> list[str]:
     return [kernels.name for kernels in _native.available_kernels()]
 
 
+def expand_blocks(blocks: Blocks, encoding: Encoding, inputs: int) -> Array:
+    """The exact values of quantized rows, as float32."""
+    out = np.empty((len(blocks.codes), inputs), np.float32)
+    _native.expand_blocks(native_dtype(encoding.dtype), encoding.wide, encoding.ggml_type, *blocks, out)
+    return out
+
+
 class CpuBackend:
     """It takes the instruction set that `SENNIT_ISA` names, or the fastest. Its threads start at first use."""
 
@@ -62,7 +69,16 @@ class CpuBackend:
         self, encoding: Encoding, outputs: int, inputs: int, groups: int, *, gated: bool
     ) -> Matrix:
         dtype = native_dtype(encoding.dtype)
-        packed = _native.Matrix(self.kernels, dtype, outputs, inputs, groups, gated=gated, wide=encoding.wide)
+        packed = _native.Matrix(
+            self.kernels,
+            dtype,
+            outputs,
+            inputs,
+            groups,
+            gated=gated,
+            wide=encoding.wide,
+            ggml_type=encoding.ggml_type,
+        )
         packed.attach(self._weights.take(packed.nbytes))
         return Matrix(encoding.dtype, outputs, inputs, groups, gated, packed.nbytes, packed)
 

@@ -1,0 +1,213 @@
+// The innermost integer product: a few rows of 8-bit activations times one span of a quantized panel.
+//
+// A group's integer sum is exact, whichever instructions make it and whether or not its codes were unpacked
+// first. Groups are scaled and added in ascending order. So results don't depend on the batch or on VNNI.
+#pragma once
+
+#include <bit>
+
+#include "core/block_format.h"
+#include "kernels/tile.h"
+
+namespace sennit::SENNIT_ISA {
+
+// How a tile multiplies: four bytes at once, pairs of small bytes into 16-bit sums, or pairs of 16 bits.
+enum class Product { kBytes, kPairs, kShorts };
+enum class Codes { kFour, kTable, kFive, kSix, kEight };
+
+// Precedes one row's codes for a span. They are bytes, or for kShorts 16 bits in the order 0 2 1 3.
+struct InputHeader {
+  float scales[kSpanBlocks];               // for a two-level format, only the first
+  uint32_t sum_pairs[kMaxSpanGroups / 2];  // each group's sum of codes in 16 bits, the even group's below
+  uint32_t starts[kMaxSpanGroups];  // what a group's integer sums start from, to cancel the levels' centre
+};
+static_assert(sizeof(InputHeader) + 2 * kSpanInputs == kInputSpanBytes);
+
+constexpr int input_code_size(Product product) { return product == Product::kShorts ? 2 : 1; }
+constexpr int input_bytes(Product product) {
+  return sizeof(InputHeader) + kSpanInputs * input_code_size(product);
+}
+
+struct SpanTile {
+  const Byte* x;  // a span for each row
+  const Byte* codes;
+  int num_blocks;
+  const Byte* table;
+  const float* scales;  // [groups][kPanel]
+  bool is_flat;         // each block's scale is multiplied by the activations'
+  // Optional, [groups][kPanel]: sum = (sum << shift) + correction * the activations' sum. An odd group's
+  // corrections are in the upper half of their words.
+  const uint32_t* corrections;
+  int shift;
+  float* out;  // [rows][kPanel], which it adds to
+  const Byte* ahead;
+  int ahead_bytes;  // to prefetch with each block
+};
+using SpanKernel = void (*)(const SpanTile&);
+
+constexpr int bits_of(Codes codes) {
+  return codes == Codes::kEight ? 8 : codes == Codes::kSix ? 6 : codes == Codes::kFive ? 5 : 4;
+}
+
+template <int kBits>
+SENNIT_INLINE Words shift_left(Words words) {
+  if constexpr (kBits < 0)
+    return words >> -kBits;
+  else
+    return words << kBits;
+}
+
+// The levels of step kStep of a block, for one vector of outputs. BlockFormat describes the layout.
+template <Codes kCodes, int kStep>
+SENNIT_INLINE Words load_levels(const Byte* codes, Words table) {
+  const auto row = [&](int index)
+                       __attribute__((always_inline)) { return load<Words>(codes + index * kWordRowBytes); };
+  if constexpr (kCodes == Codes::kEight) return row(kStep);
+  const Words low = keep_bits<0x0F0F0F0F>(row(kStep / 2) >> kStep % 2 * 4);
+  if constexpr (kCodes == Codes::kFive) return low | keep_bits<0x10101010>(shift_left<4 - kStep>(row(4)));
+  if constexpr (kCodes == Codes::kSix)
+    return low | keep_bits<0x30303030>(shift_left<4 - kStep % 4 * 2>(row(4 + kStep / 4)));
+  if constexpr (kCodes == Codes::kTable) return look_up(table, low);
+  return low;
+}
+
+// One group's integer sums for kVectors vectors of outputs. `x` points at the first row's codes for the
+// block.
+template <Codes kCodes, Product kProduct, int kFirstStep, int kSteps, int kRows, int kVectors>
+SENNIT_INLINE void sum_group(const Byte* x, const Byte* codes, Words table, Ints (&sums)[kRows][kVectors]) {
+  const auto add_products = [&](int offset, auto load_weights) __attribute__((always_inline)) {
+    Words w[kVectors];
+    asm volatile("" : "+r"(codes), "+r"(x));  // reload the words: GCC would keep them, and spill
+    unroll<kVectors>(SENNIT_UNROLLED(v) { w[v] = load_weights(v); });
+    unroll<kRows>(SENNIT_UNROLLED(r) {
+      const Words inputs = Words{} + load<uint32_t>(x + r * input_bytes(kProduct) + offset);
+      unroll<kVectors / 2>(SENNIT_UNROLLED(pair) {
+        constexpr int v = 2 * pair;
+        if constexpr (kProduct == Product::kBytes) {
+          sums[r][v] = dot_bytes(w[v], inputs, sums[r][v]);
+          sums[r][v + 1] = dot_bytes(w[v + 1], inputs, sums[r][v + 1]);
+        } else if constexpr (kProduct == Product::kPairs) {
+          add_byte_pairs(w + v, inputs, sums[r] + v);
+        } else {
+          add_short_pairs(w + v, inputs, sums[r] + v);
+        }
+      });
+    });
+  };
+  const auto add_step = [&](int step, auto levels) __attribute__((always_inline)) {
+    if constexpr (kProduct == Product::kShorts) {
+      constexpr int kLow = std::endian::native == std::endian::little ? 0 : 4;
+      add_products(8 * step + kLow, [&](int v) { return keep_bits<0x00FF00FF>(levels(v)); });
+      add_products(8 * step + 4 - kLow, [&](int v) { return (Words)((Shorts)levels(v) >> 8); });
+    } else {
+      add_products(4 * step, levels);
+    }
+  };
+  if constexpr (kCodes == Codes::kEight && !kHasBytePairs) {  // only on x86 does GCC spill at a loop's edge
+#pragma GCC unroll 1
+    for (int step = kFirstStep; step < kFirstStep + kSteps; ++step) {
+      add_step(step, [&](int v) { return load<Words>(codes + step * kWordRowBytes + v * sizeof(Vec)); });
+    }
+  } else {
+    unroll<kSteps>(SENNIT_UNROLLED(index) {
+      constexpr int kStep = kFirstStep + index;
+      add_step(kStep, [&](int v) __attribute__((always_inline)) {
+        return load_levels<kCodes, kStep>(codes + v * sizeof(Vec), table);
+      });
+    });
+  }
+}
+
+// The float sums live in `out`, which leaves all accumulators to the integer ones.
+template <Product kProduct, bool kMayBeFlat, int kRows, int kVectors>
+SENNIT_INLINE void add_group(const SpanTile& tile, int group, int column, Ints (&sums)[kRows][kVectors]) {
+  const auto header = [&](int r) __attribute__((always_inline)) {
+    return reinterpret_cast<const InputHeader*>(tile.x + r * input_bytes(kProduct));
+  };
+  const auto for_sums = [&](auto body) __attribute__((always_inline)) {
+    unroll<kRows * kVectors>(SENNIT_UNROLLED(i) { body(i / kVectors, i % kVectors); });
+  };
+  const int first = group * kPanel + column;
+  if constexpr (kProduct == Product::kPairs) {
+    const Words factors = Words{} + (0x00010001u << tile.shift);
+    for_sums([&](int r, int v) __attribute__((always_inline)) {
+      sums[r][v] = multiply_short_pairs((Words)sums[r][v], factors);
+    });
+  }
+  if (kMayBeFlat && tile.corrections) {
+    const int shift = kProduct == Product::kPairs ? 0 : tile.shift;
+    for_sums([&](int r, int v) __attribute__((always_inline)) {
+      const Words corrections = load<Words>(tile.corrections + first + v * kLanes);
+      sums[r][v] = (Ints)((Words)sums[r][v] << shift) +
+                   multiply_short_pairs(corrections, Words{} + header(r)->sum_pairs[group / 2]);
+    });
+  }
+  float* out = tile.out + column;
+  asm volatile("" : "+r"(out));  // or GCC moves the float sums into registers, and spills others
+  const auto add_scaled = [&](auto scale_of) __attribute__((always_inline)) {
+    unroll<kVectors>(SENNIT_UNROLLED(v) {
+      const Vec scales = load(tile.scales + first + v * kLanes);
+      unroll<kRows>(SENNIT_UNROLLED(r) {
+        float* total = out + r * kPanel + v * kLanes;
+        store(total, fma(to_floats(sums[r][v]), scale_of(scales, r), load(total)));
+      });
+    });
+  };
+  if (kMayBeFlat && tile.is_flat) {
+    add_scaled([&](Vec scales, int r)
+                   __attribute__((always_inline)) { return scales * header(r)->scales[group]; });
+  } else {
+    add_scaled([&](Vec scales, int) __attribute__((always_inline)) { return scales; });
+  }
+}
+
+template <Codes kCodes, int kGroup, Product kProduct, int kRows>
+void multiply_span(const SpanTile& given) {
+  constexpr int kVectors = vectors_per_pass(kRows, kPanel), kGroups = kBlockInputs / kGroup,
+                kSteps = kGroup / 4;
+  const SpanTile tile = given;
+  const Words table = kCodes == Codes::kTable ? load_table(tile.table) : Words{};
+  const Byte *codes = tile.codes, *ahead = tile.ahead, *fetched = ahead;
+  for (int block = 0; block < tile.num_blocks; ++block, codes += bits_of(kCodes) * kWordRowBytes) {
+    for (ahead += tile.ahead_bytes; fetched < ahead; fetched += kCacheLine) __builtin_prefetch(fetched, 0, 2);
+    const Byte* x = tile.x + sizeof(InputHeader) + block * kBlockInputs * input_code_size(kProduct);
+#pragma GCC unroll 1
+    for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+      unroll<kGroups>(SENNIT_UNROLLED(part) {
+        const int group = block * kGroups + part;
+        Ints sums[kRows][kVectors];
+        unroll<kRows>(SENNIT_UNROLLED(r) {
+          const Byte* starts = tile.x + r * input_bytes(kProduct) + offsetof(InputHeader, starts);
+          const Ints start = Ints{} + load<int32_t>(starts + 4 * group);
+          unroll<kVectors>(SENNIT_UNROLLED(v) { sums[r][v] = start; });
+        });
+        sum_group<kCodes, kProduct, part * kSteps, kSteps>(x, codes + 4 * column, table, sums);
+        add_group<kProduct, kGroup == kBlockInputs>(tile, group, column, sums);
+      });
+    }
+  }
+}
+
+// A kernel for each height from 1 to `max_rows`. With none, the codes must be unpacked to bytes first.
+struct SpanKernels {
+  const SpanKernel* by_height = nullptr;
+  int max_rows = 0;
+};
+
+template <Codes kCodes, int kGroup, Product kProduct, int kMaxRows>
+SpanKernels span_kernels() {
+  return []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    static constexpr SpanKernel kKernels[] = {multiply_span<kCodes, kGroup, kProduct, kIndex + 1>...};
+    return SpanKernels{kKernels, kMaxRows};
+  }(std::make_integer_sequence<int, kMaxRows>{});
+}
+
+// Every CPU with a bf16 dot product has one for bytes too.
+inline constexpr bool kHasByteDot = kHasBf16Dot || kHasTiles;
+
+// One for CPUs with a dot product of bytes, and one for those without. Each has a file, to compile in
+// parallel.
+SpanKernels find_dot_kernels(Codes codes, int group);
+SpanKernels find_plain_kernels(Codes codes, int group, Product product);
+
+}  // namespace sennit::SENNIT_ISA
