@@ -1,6 +1,8 @@
 import json
 
 import pytest
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 from sennit.checkpoint import Checkpoint
@@ -45,6 +47,34 @@ def test_vocab_and_merges_match_transformers(merges_folder, name, add_bos):
     assert_matches_transformers(merges_folder)
 
 
+@pytest.mark.parametrize(
+    "model_type", ["llama", "phi3", "mistral", "ministral", "granite", "granitemoehybrid", "kimi_linear"]
+)
+def test_the_model_type_decides_whether_the_file_is_rewritten(folder, model_type):
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    assert_matches_transformers(folder)
+
+
+@pytest.mark.parametrize(
+    "model_type", ["qwen2", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "granite", "phi3"]
+)
+@pytest.mark.parametrize("name", ["Qwen2Tokenizer", "GPT2Tokenizer", "LlamaTokenizerFast"])
+def test_the_model_type_decides_how_words_are_split(tmp_path, model_type, name):
+    """The merges join digits, a space with a digit, and a letter with a combining mark."""
+    merges = [("1", "2"), ("Ġ", "Ġ"), ("Ġ", "12"), ("x", "Ì")]
+    tokens = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    backend = tokenizers.Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    )
+    backend.decoder = decoders.ByteLevel()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    text = "a  12 x\u0301 e\u0301"
+    assert Tokenizer.load(tmp_path).encode(text) == AutoTokenizer.from_pretrained(tmp_path).encode(text)
+
+
 def test_a_published_tokenizer_matches_transformers():
     folder = Checkpoint.open("HuggingFaceTB/SmolLM2-135M-Instruct").folder
     assert_matches_transformers(folder)
@@ -55,7 +85,11 @@ def test_a_published_tokenizer_matches_transformers():
 
 def test_absent_and_unusable_files(tmp_path):
     assert Tokenizer.load(tmp_path) is None
-    for name, message in [("tokenizer.model", "save_pretrained"), ("tokenizer.json", "malformed")]:
+    for name, message in [
+        ("tekken.json", "save_pretrained"),
+        ("tokenizer.model", "not a SentencePiece model"),
+        ("tokenizer.json", "malformed"),
+    ]:
         (tmp_path / name).write_text("{")
         with pytest.raises(CheckpointError, match=message):
             Tokenizer.load(tmp_path)
@@ -75,4 +109,4 @@ def test_end_tokens_are_a_union_of_all_files(folder):
         6,
         7,
     }
-    assert end_token_ids(Checkpoint.open(folder), None) == {5, 6, 7}
+    assert end_token_ids(Checkpoint.open(folder).end_token_settings(), None, 8) == {5, 6, 7}

@@ -112,7 +112,7 @@ class _DeltaRule(_Recurrent):
 class GatedDeltaNet(_DeltaRule):
     """The delta rule with one decay per head."""
 
-    def __init__(self, scope: Scope, shape: StateShape, output_gate: Activation = Activation.silu) -> None:
+    def __init__(self, scope: Scope, shape: StateShape, output_gate: Activation) -> None:
         super().__init__(scope, shape)
         self._gate_activation = output_gate
         widths = {"qkv": shape.channels, "z": shape.value_width, "b": shape.heads, "a": shape.heads}

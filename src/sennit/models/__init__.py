@@ -17,6 +17,7 @@ _FAMILIES = {
     "llama": "llama.Llama",
     "llama4": "llama4.Llama4",
     "llama4_text": "llama4.Llama4",
+    "ministral": "mistral.Mistral",
     "mistral": "mistral.Mistral",
     "phi": "phi.Phi2",
     "phi3": "phi.Phi3",

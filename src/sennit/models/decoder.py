@@ -25,11 +25,9 @@ from sennit.weights.scope import Scope
 
 _MAX_LAYERS = 4096
 # Where a multimodal wrapper or a bare model keeps the language model's tensors.
-_WRAPPERS = re.compile(r"^(model\.)?(language_model\.)?(model\.)?")
+_WRAPPERS = re.compile(r"^(model\.|language_model\.)*")
 # Parts that text generation doesn't use.
-_UNUSED = re.compile(
-    r"^(model\.)?(mtp|visual|vision_tower|vision_model|multi_modal_projector)\.|rotary_emb\.inv_freq$"
-)
+_UNUSED = re.compile(r"^(mtp|visual|vision_tower|vision_model|multi_modal_projector)\.|rotary_emb\.inv_freq$")
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _COMPARED_ROWS = 1024
@@ -124,9 +122,9 @@ class Decoder(ABC):
         """Stored tensors under the names that the layers declare."""
         tensors: dict[str, TensorSource] = {}
         for stored_name, stored_source in stored.items():
-            if _UNUSED.search(stored_name):
-                continue
             bare = _WRAPPERS.sub("", stored_name)
+            if _UNUSED.search(bare):
+                continue
             spelled = bare if bare.startswith("lm_head.") else f"model.{bare}"
             for old, new in self.renamed.items():
                 spelled = spelled.replace(old, new)

@@ -50,6 +50,10 @@ class Phi3(Mistral):
     }
     has_partial_rotary = True
 
+    def __init__(self, config: Config, max_model_len: int | None) -> None:
+        super().__init__(config, max_model_len)
+        self.require_settings({"layer_types": None})
+
     def rope(self) -> Config:
         rope = super().rope()
         is_long = rope.text("rope_type", "type", default="") in ("su", "yarn")  # earlier names of longrope

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from sennit.checkpoint import Config, TensorSource
+from sennit.errors import CheckpointError
 from sennit.layers.attention import Attention
 from sennit.layers.block import Layer
 from sennit.layers.experts import Experts, Routing
@@ -12,7 +13,11 @@ from sennit.layers.recurrent import GatedDeltaNet, StateShape
 from sennit.models.llama import Llama
 from sennit.models.names import Named, split_rows
 from sennit.models.qwen import has_experts
+from sennit.program.formats import Activation
 from sennit.weights.scope import Scope
+
+# Of the recurrent layers. Attention's gate is always a sigmoid.
+_OUTPUT_GATES = {"silu": Activation.silu, "swish": Activation.silu, "sigmoid": Activation.sigmoid}
 
 
 class Qwen35(Llama):
@@ -33,6 +38,10 @@ class Qwen35(Llama):
     def __init__(self, config: Config, max_model_len: int | None) -> None:
         super().__init__(config, max_model_len)
         self.require_settings({"attn_output_gate": True})
+        gate = config.text("output_gate_type", default="silu")
+        if gate not in _OUTPUT_GATES:
+            raise CheckpointError(f"output_gate_type is {gate!r}; Sennit supports {', '.join(_OUTPUT_GATES)}")
+        self.output_gate = _OUTPUT_GATES[gate]
         interval = config.integer("full_attention_interval")
         self.is_full = self.layer_flags(
             "layer_types",
@@ -54,7 +63,7 @@ class Qwen35(Llama):
 
     def mixer(self, scope: Scope, index: int) -> Layer:
         if not self.is_full[index]:
-            return GatedDeltaNet(scope / "linear_attn", self.state)
+            return GatedDeltaNet(scope / "linear_attn", self.state, self.output_gate)
         return Attention(
             scope / "self_attn",
             self.heads,

@@ -12,7 +12,7 @@ from sennit.checkpoint.gguf import Metadata
 from sennit.checkpoint.gguf.generation import read_end_tokens, read_token_id
 from sennit.errors import CheckpointError
 from sennit.text.loading import TokenizerParts, add_bos_and_eos
-from sennit.text.scored import TokenType, mark_spaces, merges_of
+from sennit.text.scored import TokenType, mark_spaces, scored_merges
 from sennit.text.splitting import SPLITTINGS, byte_level_splitter
 
 _ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
@@ -83,9 +83,7 @@ def _listed_merges(keys: Metadata) -> list[tuple[str, str]]:
 def _scored_merges(keys: Metadata, tokens: list[str], types: NDArray[Any]) -> list[tuple[str, str]]:
     if (scores := keys.numbers("scores", len(tokens))) is None:
         raise keys.refuse("scores", "a score for each token")
-    order = np.argsort(-scores.astype(np.float64), kind="stable")
-    ranked = [tokens[index] for index in order[types[order] == TokenType.normal].tolist()]
-    return merges_of(ranked, dict.fromkeys(tokens, 0))
+    return scored_merges(tokens, scores, types)
 
 
 def _byte_level(keys: Metadata, vocabulary: dict[str, int]) -> tuple[tokenizers.Tokenizer, bool]:
@@ -117,8 +115,12 @@ def _with_marked_spaces(
     keys.require("normalizer.nfc", False)
     keys.require("metaspace.prepend_scheme", "never", "first", "always")
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
-    adds_space = keys.flag("add_space_prefix", default=keys.text("model") == "llama")
-    mark_spaces(backend, keys.text("metaspace.prepend_scheme", "every" if adds_space else "never"))
+    if keys.text("model") == "gemma4":
+        mark_spaces(backend, keys.text("metaspace.prepend_scheme", "never"))
+    elif keys.flag("add_space_prefix", default=True):
+        mark_spaces(backend, keys.text("metaspace.prepend_scheme", "every"))
+    else:
+        mark_spaces(backend, "never")
     return backend
 
 

@@ -12,16 +12,29 @@ from sennit.checkpoint import read_json, read_text
 from sennit.checkpoint.files import one_line
 from sennit.errors import CheckpointError
 from sennit.text.scored import mark_spaces
-from sennit.text.splitting import QWEN2_WORDS, byte_level_splitter
+from sennit.text.sentencepiece import MODEL_FILE, from_sentencepiece
+from sennit.text.splitting import QWEN2_WORDS, QWEN35_WORDS, byte_level_splitter
 from sennit.text.tiktoken import RANKS_FILE, from_ranks, reserved_tokens
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _END_OF_TEXT = "<|endoftext|>"
 _CONVERT = "Convert it with transformers: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+_QWEN_WORDS = {"Qwen2Tokenizer": QWEN2_WORDS, "Qwen3_5Tokenizer": QWEN35_WORDS}
+# A model type's class. The types that aren't listed have the plain one, which takes tokenizer.json as it is.
+_TYPE_CLASSES = {
+    **dict.fromkeys(("gpt2", "phi"), "GPT2Tokenizer"),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+}
+# The types whose class is used whatever the files name.
+_OVERRIDING_TYPES = (
+    *("granite", "granitemoehybrid", "kimi_linear", "ministral", "mistral", "phi3"),
+    *("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"),
+)
 # The special tokens that a tokenizer class has when its files don't name them.
 _CLASS_TOKENS = {
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT),
-    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT),
+    **{kind: dict.fromkeys(("eos_token", "unk_token", "pad_token"), _END_OF_TEXT) for kind in _QWEN_WORDS},
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
 }
 
@@ -33,8 +46,9 @@ def load_tokenizer(folder: Path) -> TokenizerParts | None:
     """None if the folder has no tokenizer."""
     has_json = (folder / "tokenizer.json").exists()
     has_merges = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
-    if not (has_json or has_merges or (folder / RANKS_FILE).exists()):
-        for name in ("tokenizer.model", "tekken.json", "vocab.json", "merges.txt"):
+    has_ranks = (folder / RANKS_FILE).exists()
+    if not (has_json or has_merges or has_ranks or (folder / MODEL_FILE).exists()):
+        for name in ("tekken.json", "vocab.json", "merges.txt"):
             if (folder / name).exists():
                 raise CheckpointError(f"{folder} has {name} but no tokenizer.json. {_CONVERT}")
         return None
@@ -47,9 +61,13 @@ def load_tokenizer(folder: Path) -> TokenizerParts | None:
             backend = _from_json(folder, kind, settings)
         elif has_merges:
             backend = _from_merges(folder, kind, settings)
-        else:
+        elif has_ranks:
             backend = from_ranks(folder, kind)
             settings["added_tokens_decoder"] = reserved_tokens(folder, backend.get_vocab_size(), settings)
+        else:
+            scheme = _llama_scheme(settings) if kind == "LlamaTokenizer" else None
+            backend, roles = from_sentencepiece(folder / MODEL_FILE, scheme)
+            settings = roles | settings
         named = _add_tokens(backend, folder, kind, settings)
         if not has_json:  # tokenizer.json has a post-processor of its own, which overrides these settings
             add_bos_and_eos(backend, named, settings)
@@ -66,18 +84,36 @@ def load_tokenizer(folder: Path) -> TokenizerParts | None:
 
 
 def _tokenizer_class(folder: Path, settings: Mapping[str, Any]) -> str:
-    if name := settings.get("tokenizer_class"):
-        return str(name).removesuffix("Fast")
-    model_type = read_json(folder / "config.json", optional=True).get("model_type", "")
-    return {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": "Qwen2Tokenizer"}.get(model_type, "")
+    """The class that transformers picks, by the files' word and by the model's type. Empty for its plain one."""
+    config = read_json(folder / "config.json", optional=True)
+    model_type = str(config.get("model_type"))
+    named = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
+    if not named:
+        return _TYPE_CLASSES.get(model_type, "")
+    if "auto_map" not in settings and model_type in _OVERRIDING_TYPES:
+        return _TYPE_CLASSES.get(model_type, "")
+    return named
+
+
+def _llama_scheme(settings: Mapping[str, Any]) -> str:
+    """Old files put a space after every special token. transformers does so only if `legacy` is set."""
+    if settings.get("add_prefix_space") is False:
+        return "never"
+    return "always" if settings.get("legacy") else "first"
+
+
+def _split_like_qwen(backend: tokenizers.Tokenizer, kind: str, settings: Mapping[str, Any]) -> None:
+    add_space = bool(settings.get("add_prefix_space"))
+    backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = byte_level_splitter(_QWEN_WORDS[kind], add_prefix_space=add_space)
 
 
 def _from_json(folder: Path, kind: str, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
     if kind == "LlamaTokenizer" and getattr(backend.model, "byte_fallback", False):
-        # Old files put a space after every special token. transformers does so only if `legacy` is set.
-        scheme = "always" if settings.get("legacy") else "first"
-        mark_spaces(backend, "never" if settings.get("add_prefix_space") is False else scheme)
+        mark_spaces(backend, _llama_scheme(settings))
+    elif kind in _QWEN_WORDS and isinstance(backend.decoder, decoders.ByteLevel):
+        _split_like_qwen(backend, kind, settings)
     elif kind == "GPT2Tokenizer" and backend.pre_tokenizer is not None:
         # SmolLM2's file splits off digits first. transformers leaves that step out, which changes how
         # white space before a digit is grouped.
@@ -89,19 +125,19 @@ def _from_json(folder: Path, kind: str, settings: Mapping[str, Any]) -> tokenize
 
 
 def _from_merges(folder: Path, kind: str, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    if kind not in ("", "GPT2Tokenizer", "Qwen2Tokenizer"):
+    if kind not in ("", "GPT2Tokenizer", *_QWEN_WORDS):
         raise CheckpointError(f"{folder} has no tokenizer.json, which a {kind} needs. {_CONVERT}")
     lines = read_text(folder / "merges.txt").split("\n")
     pairs = (line.split() for line in lines if line.strip() and not line.startswith("#version"))
     merges = [(left, right) for left, right in pairs]
     backend = tokenizers.Tokenizer(models.BPE(read_json(folder / "vocab.json"), merges))
     backend.decoder = decoders.ByteLevel()
-    add_space = bool(settings.get("add_prefix_space"))
-    if kind == "Qwen2Tokenizer":
-        backend.normalizer = normalizers.NFC()
-        backend.pre_tokenizer = byte_level_splitter(QWEN2_WORDS, add_prefix_space=add_space)
+    if kind in _QWEN_WORDS:
+        _split_like_qwen(backend, kind, settings)
     else:
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=add_space)
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(
+            add_prefix_space=bool(settings.get("add_prefix_space"))
+        )
     return backend
 
 

@@ -1,9 +1,12 @@
 """SentencePiece's BPE, which has a score for each token in place of a list of merges."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from enum import IntEnum
+from typing import Any
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 SPACE = "\u2581"
@@ -20,29 +23,31 @@ class TokenType(IntEnum):
     byte = 6
 
 
-def merges_of(ranked: Iterable[str], vocabulary: Mapping[str, int]) -> list[tuple[str, str]]:
-    """Any two neighbours that spell a token may join. `ranked` lists those tokens, the first to be made first."""
+def scored_merges(tokens: list[str], scores: NDArray[Any], types: NDArray[Any]) -> list[tuple[str, str]]:
+    """Any two neighbours that spell a normal token may join, the best score first."""
+    order, known = np.argsort(-scores.astype(np.float64), kind="stable"), set(tokens)
     return [
         (left, right)
-        for token in ranked
+        for token in map(tokens.__getitem__, order[types[order] == TokenType.normal].tolist())
         for cut in range(len(token) - 1, 0, -1)
-        if (left := token[:cut]) in vocabulary and (right := token[cut:]) in vocabulary
+        if (left := token[:cut]) in known and (right := token[cut:]) in known
     ]
 
 
-def mark_spaces(backend: tokenizers.Tokenizer, scheme: str) -> None:
-    """Spell spaces as SentencePiece does, and put one before a text as `scheme` says.
+def mark_spaces(
+    backend: tokenizers.Tokenizer, scheme: str, cleaning: Sequence[normalizers.Normalizer] = ()
+) -> None:
+    """After `cleaning`, spell spaces as SentencePiece does, and put one before a text as `scheme` says.
 
-    With "first", "always" and "never", a text that starts with a space gets no other, as in transformers.
-    "every" adds one in any case, at the start and after each special token, as llama.cpp does.
+    With "first" and "always", a text that starts with a space gets no other, as in transformers. "every" adds one
+    in any case, at the start and after each added token, as llama.cpp does. "never" adds none.
     """
-    if scheme == "every":
-        backend.normalizer = normalizers.Sequence(
-            [normalizers.Prepend(SPACE), normalizers.Replace(" ", SPACE)]
-        )
+    if scheme in ("every", "never"):
+        prefix = [normalizers.Prepend(SPACE)] if scheme == "every" else []
+        backend.normalizer = normalizers.Sequence([*cleaning, *prefix, normalizers.Replace(" ", SPACE)])
         backend.pre_tokenizer = None
     else:
-        backend.normalizer = None
+        backend.normalizer = normalizers.Sequence(list(cleaning)) if cleaning else None
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(steps if scheme == "never" else [*steps, decoders.Strip(" ", left=1)])

@@ -25,6 +25,7 @@ def _cased_words(digits: str, ending: str, after_symbols: str, only: str = "") -
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 QWEN2_WORDS = _words(_DIGIT)
+QWEN35_WORDS = _words(_DIGIT, r"\p{L}\p{M}")
 KIMI_WORDS = r"\p{Han}+|" + _cased_words(_THREE_DIGITS, f"{_CONTRACTION}?", r"\r\n", only=r"[^\p{Han}]")
 _DEEPSEEK_V3 = (
     _THREE_DIGITS,
@@ -52,7 +53,7 @@ _NAMED = {
     "dbrx smaug-bpe chatglm-bpe": Splitting((_words(_THREE_DIGITS),)),
     "qwen2 deepseek-r1-qwen": Splitting((QWEN2_WORDS,), composes=True),
     "kormo megrez stablelm2 hunyuan solar-open grok-2": Splitting((QWEN2_WORDS,)),
-    "qwen35": Splitting((_words(_DIGIT, r"\p{L}\p{M}"),), composes=True),
+    "qwen35": Splitting((QWEN35_WORDS,)),
     "gpt-4o llama4 kanana2 minimax-m2": Splitting(
         (_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?", r"\r\n/"),)
     ),

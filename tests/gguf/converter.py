@@ -1,0 +1,30 @@
+"""Runs llama.cpp's converter on random checkpoints: converter.py SOURCE, with a JSON list of jobs as input.
+
+It has a process of its own because llama.cpp brings its own version of the gguf package.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+
+def main():
+    source = Path(sys.argv[1])
+    sys.path[:1] = [str(source), str(source / "gguf-py")]
+    import conversion
+    import gguf
+    from conversion.base import TextModel
+
+    for folder, options in json.load(sys.stdin):
+        folder = Path(folder)
+        [architecture] = json.loads((folder / "config.json").read_text())["architectures"]
+        model_class = conversion.get_model_class(architecture)
+        # The tiny tokenizer is byte-level for every family, and has no checksum that the converter knows.
+        model_class.set_vocab = TextModel._set_vocab_gpt2
+        model_class.get_vocab_base_pre = lambda *_: "smollm"
+        model_class.no_mtp = not options.pop("mtp", False)
+        model_class(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf", eager=True, **options).write()
+
+
+if __name__ == "__main__":
+    main()
