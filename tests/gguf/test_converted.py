@@ -85,6 +85,8 @@ def _respell(folder, config):
             num_shared_experts=config.n_shared_experts,
             moe_router_activation_func="sigmoid",
         )
+        dense = ".layers.0.block_sparse_moe.", ".layers.0.mlp."
+        edit_weights(folder, lambda tensors: {name.replace(*dense): tensors[name] for name in tensors})
     elif config.model_type == "gemma3_text":  # the converter cuts the embedding to the tokenizer's length
         tokenizer = json.loads((folder / "tokenizer.json").read_text())
         vocabulary = tokenizer["model"]["vocab"]

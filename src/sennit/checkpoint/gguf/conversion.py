@@ -109,10 +109,15 @@ class Conversion:
             halves.append(stored[name])
         keys, values = halves
 
-        def join() -> NDArray[Any]:
-            return np.concatenate([to_float32(keys.read()).swapaxes(1, 2), to_float32(values.read())], axis=1)
+        dtype = keys.dtype if keys.dtype == values.dtype else _FLOAT32
 
-        return TensorSource.computed((heads * (key_dim + value_dim), rank), _FLOAT32, join)
+        def join() -> NDArray[Any]:
+            first, second = (
+                half.read() if half.dtype == dtype else to_float32(half.read()) for half in halves
+            )
+            return np.concatenate([first.swapaxes(1, 2), second], axis=1)
+
+        return TensorSource.computed((heads * (key_dim + value_dim), rank), dtype, join)
 
     def _restored(self, name: str, local_name: str, source: TensorSource) -> TensorSource:
         """One tensor's original order, values and shape. Files differ in the axes of size 1 that they keep."""
@@ -141,7 +146,7 @@ class Conversion:
                 name, f"has {num_rows} rows, which aren't whole heads of {dim} paired channels"
             )
         order = np.arange(num_rows).reshape(-1, dim // 2, 2).swapaxes(1, 2).reshape(-1)
-        return TensorSource.computed(source.shape, source.dtype, lambda: source.read()[order])
+        return source.take_rows(order)
 
     def _log_rates(self, name: str, rates: NDArray[np.float32]) -> NDArray[Any]:
         """The file has -exp(A_log)."""

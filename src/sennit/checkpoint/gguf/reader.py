@@ -11,6 +11,7 @@ from sennit.checkpoint.gguf.metadata import Metadata
 from sennit.checkpoint.gguf.model_keys import ModelKeys
 from sennit.checkpoint.gguf.rotary import ROTARY_TENSORS
 from sennit.checkpoint.gguf.shards import read_shards
+from sennit.checkpoint.gguf.storage import list_sources
 from sennit.checkpoint.tensor import TensorSource
 from sennit.errors import CheckpointError
 
@@ -45,7 +46,7 @@ class GgufReader:
 
     def tensors(self) -> dict[str, TensorSource]:
         """Every tensor of the model by transformers' name, not yet in memory."""
-        return self._conversion.undo({name: tensor.source() for name, tensor in self._stored.items()})
+        return self._conversion.undo(list_sources(self._stored))
 
 
 def _find_architecture(metadata: Metadata) -> Architecture:
