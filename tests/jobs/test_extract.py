@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from sennit.engine.taps import MAX_BACKLOG_BYTES
-from tests.jobs.commands import command, contents, count_rows, start, user, write_rows
-from tests.support.checkpoints import checkpoint
+from tests.jobs.commands import command, contents, count_rows, records, start, user, write_rows
+from tests.support.checkpoints import checkpoint, copy_checkpoint, edit_weights
 
 
 @pytest.mark.parametrize("model", ["llama", "qwen3_5"])
@@ -25,6 +26,39 @@ def test_each_row_gets_a_file_with_its_hidden_states(sennit, open_llm, tmp_path,
         saved = load_file(out / f"hs_{index}.safetensors")
         assert saved["token_ids"].tolist() == token_ids
         np.testing.assert_array_equal(saved["hidden_states"], llm.hidden_states([token_ids], [1, -1])[0])
+
+
+@pytest.mark.parametrize("pooling", ["last", "mean"])
+def test_pooled_states_are_those_of_the_python_call(sennit, llm, tmp_path, pooling):
+    (source := tmp_path / "rows.csv").write_text("review,text\nA rather long review,no\n")
+    arguments = command("extract", source, tmp_path / "out", "--prompt-column", "review", "--layers", "-1,1")
+    assert sennit(*arguments, "--pooling", pooling, "--max-num-batched-tokens", 7)[0] == 0
+    with safe_open(tmp_path / "out" / "hs_0.safetensors", "numpy") as file:
+        assert (file.metadata()["pooling"], file.metadata()["format_version"]) == (pooling, "2")
+        assert file.get_tensor("token_ids").tolist() == llm.get_tokenizer().encode("A rather long review")
+        [expected] = llm.hidden_states(["A rather long review"], [1, -1], pooling=pooling)
+        np.testing.assert_array_equal(file.get_tensor("hidden_states"), expected, strict=True)
+    assert f'begun with pooling "{pooling}", not unset' in sennit(*arguments)[1][0]
+
+
+def test_a_row_with_nan_states_fails_alone(sennit, tmp_path):
+    def spoil(tensors):
+        tensors["model.embed_tokens.weight"][9, 3] = float("nan")
+        return tensors
+
+    edit_weights(model := copy_checkpoint(tmp_path / "model"), spoil)
+    rows = [{"input_ids": ids, "max_tokens": 0, "hidden_states": {"layers": [1]}} for ids in ([5, 9], [5, 6])]
+    source = write_rows(tmp_path / "rows.jsonl", rows)
+    for job, out, flags in [
+        ("extract", "a", ()),
+        ("extract", "b", ("--pooling", "mean")),
+        ("batch", "c", ()),
+    ]:
+        status, [line, _] = sennit(*command(job, source, tmp_path / out, *flags, model=model))
+        assert status == 3 and "line 1: " in line and "NaN" in line
+    for out in "ab":
+        assert sorted(contents(tmp_path / out)) == ["hs_1.safetensors", "sennit-manifest.json"]
+    assert [record["error"] is None for record in records(tmp_path / "c")] == [False, True]
 
 
 def test_bad_rows_are_reported_by_line_while_the_rest_go_on(sennit, tmp_path):

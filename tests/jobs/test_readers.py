@@ -85,10 +85,10 @@ def test_a_saved_data_set_is_read_in_its_own_order_without_its_cache_files(tmp_p
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("rows.csv", b"a,b\n", "--input-format"),
+        ("rows.dat", b"a,b\n", "--input-format"),
         ("rows.txt", b"\n \n", "no rows"),
-        ("rows.json", json.dumps(ROWS).encode(), "one JSON document"),
-        ("rows.json", json.dumps(ROWS, indent=2).encode(), "one JSON document"),
+        ("rows.json", json.dumps(ROWS).encode()[:-1], "array breaks off"),
+        ("rows.json", json.dumps({"rows": ROWS}, indent=2).encode(), "one JSON object"),
         ("rows.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "damaged gzip"),
         ("rows.parquet", b"PAR1 and no more", "as Parquet or Arrow"),
         ("rows.arrow", b"", "as Parquet or Arrow"),

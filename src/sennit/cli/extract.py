@@ -16,6 +16,7 @@ def extract(
     layers: Annotated[str, typer.Option(help="Ids, such as 2,15,27,30. 0 is the embedding, -1 the last.")],
     engine: EngineFlags,
     job: JobFlags,
+    pooling: Annotated[str | None, typer.Option(help="last or mean: one vector for each layer.")] = None,
 ) -> None:
     """Save each row's hidden states to a file.
 
@@ -25,8 +26,9 @@ def extract(
     from sennit.jobs.readers import Input
     from sennit.jobs.run import Job
 
-    task = ExtractTask(parse_layers("--layers", layers), out.absolute())
-    source, options = Input(input_path, task.keys, job.input_format), engine.options()
+    task = ExtractTask(parse_layers("--layers", layers), out.absolute(), pooling)
+    source = Input(input_path, task.keys, job.input_format, job.input_encoding, job.prompting())
+    options = engine.options()
     if "cache_memory" not in options:
         options["cache_memory"] = small_budget(model, source.survey.max_row_tokens, options)
-    job.run(Job(model, options, task), source, StatesFolder(out))
+    job.run(Job(model, options, task, source.prompting), source, StatesFolder(out))

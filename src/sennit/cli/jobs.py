@@ -11,6 +11,7 @@ from sennit.cli.streams import print_error
 from sennit.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
+    from sennit.jobs.prompting import Prompting
     from sennit.jobs.readers import Input
     from sennit.jobs.run import Engines, Job, Output, Tally
     from sennit.jobs.worker import Outcome
@@ -19,15 +20,28 @@ ROWS_FAILED = 3  # the exit status of a job that ran to its end; 1 and 2 mean th
 
 InputPath = Annotated[
     Path,
-    typer.Argument(metavar="INPUT", help="Text, JSON Lines, Parquet or Arrow, or a data set's folder."),
+    typer.Argument(
+        metavar="INPUT", help="Text, JSON, JSON Lines, CSV, Parquet or Arrow, or a data set's folder."
+    ),
 ]
 
 
 @dataclass(frozen=True)
 class JobFlags:
     input_format: Annotated[
-        str | None, typer.Option(help="text, jsonl or table. By default, from the input's name.")
+        str | None, typer.Option(help="text, jsonl, csv or table. By default, from the input's name.")
     ] = None
+    input_encoding: Annotated[
+        str | None, typer.Option(help="Such as cp1252, for text that is not UTF-8 or UTF-16.")
+    ] = None
+    prompt_column: Annotated[
+        str | None, typer.Option(help="The column that holds the prompt. The others are then data.")
+    ] = None
+    template: Annotated[
+        str | None, typer.Option(help="Makes the prompt from columns, such as 'Review: {text}'.")
+    ] = None
+    system: Annotated[str | None, typer.Option(help="A system message for each row. Implies --chat.")] = None
+    chat: Annotated[bool, typer.Option("--chat", help="Send each text as a user's message.")] = False
 
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on Ray: local, auto or the head's HOST:PORT.")
@@ -35,6 +49,11 @@ class JobFlags:
     ray_actors: Annotated[
         int | None, typer.Option(min=1, help="The number of engines. Each reserves --threads CPUs.")
     ] = None
+
+    def prompting(self) -> "Prompting":
+        from sennit.jobs.prompting import Prompting
+
+        return Prompting(self.prompt_column, self.template, self.system, chat=self.chat)
 
     def run(self, job: "Job", source: "Input", output: "Output") -> None:
         from rich.console import Console
@@ -48,6 +67,8 @@ class JobFlags:
 
         def report(tally: "Tally", outcome: "Outcome | None") -> None:
             if outcome is None:
+                for warning in source.survey.warnings:
+                    print("warning:", *warning.splitlines(), file=sys.stderr)
                 if tally.first_new_row is not None:
                     print(
                         f"warning: another build of Sennit wrote the {tally.num_kept:,} rows that are kept, so the "

@@ -7,6 +7,7 @@ fills the gap with the header once their number is known.
 import contextlib
 import fcntl
 import json
+import math
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -17,10 +18,11 @@ import ml_dtypes
 import numpy as np
 
 from sennit import validation as check
-from sennit.engine.connectors import NORMED, Rows, RowsHeader, RowWriter
+from sennit.engine.connectors import NORMED, ArrayConnector, Rows, RowsHeader, RowWriter
 from sennit.errors import GenerationError, InvalidArgumentError, SennitError
 
 FORMAT_VERSION = "1"
+POOLED_FORMAT_VERSION = "2"  # its states have no axis of tokens, which a reader of version 1 expects
 _OWN_KEYS = ("format_version", "layer_ids", "model")
 _DTYPES: dict[str, tuple[np.dtype[Any], str]] = {
     "float32": (np.dtype(np.float32), "F32"),
@@ -33,11 +35,19 @@ class StorageError(SennitError, OSError):
     """A file that couldn't be written. `errno` says why."""
 
 
+def require_finite(states: Rows) -> None:
+    if not np.isfinite(states).all():
+        raise GenerationError(
+            "the model gave hidden states that are NaN or infinite; check that its weights are whole"
+        )
+
+
 class SafetensorsConnector:
     """Writes `hidden_states` [tokens, layers, hidden] and `token_ids` [tokens]. The result is the file's path.
 
     `name` gives a sample's file stem, by default a unique one. `lock_files` adds the empty `<path>.lock` that
     vLLM's reader opens. `metadata` joins the model's name, the layer ids and the format's version.
+    With `pooling`, "last" or "mean", `hidden_states` is [layers, hidden] in float32.
     """
 
     def __init__(
@@ -47,7 +57,10 @@ class SafetensorsConnector:
         name: Callable[[RowsHeader], str] | None = None,
         lock_files: bool = False,
         metadata: Mapping[str, str] | None = None,
+        *,
+        pooling: str | None = None,
     ) -> None:
+        check.choice("pooling", pooling, (None, "last", "mean"))
         if not isinstance(model, str | os.PathLike):
             raise check.refuse("model", model, "the model's name")
         if name is not None and not callable(name):
@@ -58,9 +71,11 @@ class SafetensorsConnector:
             for key, value in metadata.items()
         ):
             raise check.refuse("metadata", metadata, f"strings by key, apart from {', '.join(_OWN_KEYS)}")
-        self._name = name
+        self._name, self._pooling = name, pooling
         self._lock_files = check.flag("lock_files", lock_files)
         entries = {**metadata, "format_version": FORMAT_VERSION, "model": os.fspath(model)}
+        if pooling is not None:
+            entries |= {"format_version": POOLED_FORMAT_VERSION, "pooling": pooling}
         self._metadata = {_as_unicode(key): _as_unicode(value) for key, value in entries.items()}
         self.directory = _writable_directory(directory)
 
@@ -68,7 +83,8 @@ class SafetensorsConnector:
         stem = uuid.uuid4().hex if self._name is None else self._name(header)
         if not isinstance(stem, str) or not stem or "/" in stem or "\0" in stem:
             raise check.refuse("the result of name", stem, "a file stem, without a folder")
-        return _FileWriter(self.directory / f"{stem}.safetensors", header, self._metadata, self._lock_files)
+        path = self.directory / f"{stem}.safetensors"
+        return _FileWriter(path, header, self._metadata, self._pooling, lock_file=self._lock_files)
 
 
 def _as_unicode(text: str) -> str:
@@ -95,13 +111,22 @@ def _writable_directory(directory: str | os.PathLike[str]) -> Path:
 class _FileWriter:
     """Writes `.<name>.partial` and renames it. The name is fixed, so a rerun takes over what a crash left."""
 
-    def __init__(self, path: Path, header: RowsHeader, metadata: dict[str, str], lock_file: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        header: RowsHeader,
+        metadata: dict[str, str],
+        pooling: str | None,
+        *,
+        lock_file: bool,
+    ) -> None:
+        self._pool = None if pooling is None else ArrayConnector(pooling).open(header)
         layers: list[int | str] = [*sorted({layer for layer in header.layers if isinstance(layer, int)})]
         layers += [NORMED] * (NORMED in header.layers)
         self._columns = [header.layers.index(layer) for layer in layers]
         self._metadata = dict(sorted({**metadata, "layer_ids": json.dumps(layers)}.items()))
         self._hidden_size = header.hidden_size
-        self._dtype, self._dtype_name = _DTYPES[header.dtype]
+        self._dtype, self._dtype_name = _DTYPES[header.dtype if pooling is None else "float32"]
         self._path, self._partial = path, path.with_name(f".{path.name}.partial")
         self._lock = path.with_name(f"{path.name}.lock") if lock_file else None
         # Room for the header of the most rows, rounded up so that the rows are aligned.
@@ -111,6 +136,13 @@ class _FileWriter:
             self._file.seek(8 + self._header_bytes)
 
     def write(self, rows: Rows) -> None:
+        require_finite(rows)
+        if self._pool is None:
+            self._store(rows)
+        else:
+            self._pool.write(rows)
+
+    def _store(self, rows: Rows) -> None:
         try:
             with np.errstate(over="raise"):
                 rounded = rows.astype(self._dtype, copy=False)
@@ -124,6 +156,8 @@ class _FileWriter:
 
     def finish(self, token_ids: list[int]) -> Path:
         file, header_bytes = self._file, self._header_bytes
+        if self._pool is not None:
+            self._store(self._pool.finish(token_ids)[None])
         with self._storing():
             file.write(np.array(token_ids, "<i8").data)
             file.seek(0)
@@ -146,8 +180,9 @@ class _FileWriter:
                 self._file.close()
 
     def _header(self, num_rows: int) -> bytes:
-        shape = [num_rows, len(self._columns), self._hidden_size]
-        end = num_rows * len(self._columns) * self._hidden_size * self._dtype.itemsize
+        row_shape = [len(self._columns), self._hidden_size]
+        shape = [num_rows, *row_shape] if self._pool is None else row_shape
+        end = math.prod(shape) * self._dtype.itemsize
         header = {
             "__metadata__": self._metadata,
             "hidden_states": {"dtype": self._dtype_name, "shape": shape, "data_offsets": [0, end]},

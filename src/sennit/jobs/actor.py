@@ -9,12 +9,17 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
+from sennit.engine.outputs import CompletionOutput, RequestOutput
 from sennit.engine.params import SamplingParams
 from sennit.errors import InvalidArgumentError
+from sennit.extract.connector import require_finite
 from sennit.jobs.prompts import PROMPT_KEYS, TEMPLATE_KEYS, engine_prompt
 from sennit.jobs.readers import Row
+from sennit.jobs.shapes import CONVERSATION_KEYS, standard_fields, without_nulls
 from sennit.jobs.worker import Work, load_pinned, run_rows, window_rows
 from sennit.llm import LLM
+
+_COLUMNS = (*PROMPT_KEYS, *CONVERSATION_KEYS, *TEMPLATE_KEYS, "seed")
 
 
 def load_reserved(model: str | os.PathLike[str], isa: str | None, options: Mapping[str, Any]) -> LLM:
@@ -51,7 +56,7 @@ class EngineActor:
 
     def __call__(self, batch: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
         """A row's value in a column `seed` replaces the parameters' seed."""
-        columns = {key: batch[key] for key in (*PROMPT_KEYS, *TEMPLATE_KEYS, "seed") if key in batch}
+        columns = {key: batch[key] for key in _COLUMNS if key in batch}
         num_rows = len(next(iter(batch.values())))
         rows = (
             Row(index, "", {key: _plain(column[index]) for key, column in columns.items()})
@@ -68,11 +73,19 @@ class EngineActor:
         return {**batch, **results}
 
     def _begin(self, row: Row) -> Work:
-        params = self._params
-        if (seed := row.fields.get("seed")) is not None:
-            params = dataclasses.replace(params, seed=seed)
-        prompt = engine_prompt(self.llm.engine, row.fields, add_generation_prompt=params.max_tokens != 0)
-        return Work([self.llm.engine.prepare(prompt, params)], lambda outputs: outputs[0].outputs[0])
+        params, fields = self._params, standard_fields(without_nulls(row.fields))
+        if (seed := fields.get("seed")) is not None:
+            is_whole = isinstance(seed, float) and seed.is_integer()  # as in a column with gaps
+            params = dataclasses.replace(params, seed=int(seed) if is_whole else seed)
+        prompt = engine_prompt(self.llm.engine, fields, add_generation_prompt=params.max_tokens != 0)
+        return Work([self.llm.engine.prepare(prompt, params)], _only_sample)
+
+
+def _only_sample(outputs: list[RequestOutput]) -> CompletionOutput:
+    sample = outputs[0].outputs[0]
+    if isinstance(sample.hidden_states, np.ndarray):
+        require_finite(sample.hidden_states)
+    return sample
 
 
 def _plain(value: Any) -> Any:

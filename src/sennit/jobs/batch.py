@@ -2,15 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
+
+import numpy as np
 
 from sennit import validation as check
 from sennit.engine.engine import Engine
 from sennit.engine.outputs import RequestOutput
 from sennit.errors import InvalidArgumentError
-from sennit.jobs.prompts import PROMPT_KEYS, find_prompt
+from sennit.extract.connector import require_finite
+from sennit.jobs.prompts import PROMPT_KEYS, find_prompt, is_request
 from sennit.jobs.readers import Row
 from sennit.jobs.worker import Begin, Outcome, Work
 from sennit.server import wire
@@ -22,17 +25,38 @@ from sennit.server.wire import Json
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _OPTION_KEYS = sorted({*ChatBody.model_fields, *CompletionBody.model_fields} - {"model", *PROMPT_KEYS})
+_CONSTRAINT_KEYS = (
+    *("response_format", "structured_outputs", "json_schema"),
+    *("guided_json", "guided_regex", "guided_choice"),
+)
 
 
 @dataclass(frozen=True)
 class BatchTask:
     defaults: Mapping[str, Any]  # fields of `SamplingParams`, for the rows that leave them out
+    json_schema: Json | None = None  # for the rows that have no constraint of their own
     keys: ClassVar = ("custom_id", "id", "method", "url", "body", *PROMPT_KEYS, *_OPTION_KEYS)
 
     def settings(self, engine: Engine) -> dict[str, Any]:
-        Api(engine, Settings(model_name="batch")).completion(_as_sent({"prompt": [0], **self.defaults}))
+        trial = {"prompt": [0], **self.defaults, **self._constraint({})}
+        Api(engine, Settings(model_name="batch")).completion(_as_sent(trial))
+        # As text, because the order of its properties is the order in the replies.
+        schema = {} if self.json_schema is None else {"json_schema": json.dumps(self.json_schema)}
         # A reply may run to the end of the context, which a small budget shortens.
-        return {"job": "batch", **self.defaults, "max_model_len": engine.max_model_len}
+        return {"job": "batch", **self.defaults, "max_model_len": engine.max_model_len, **schema}
+
+    def warnings(self, fields: Mapping[str, Any]) -> Iterator[str]:
+        """A column of data may have an option's name by chance."""
+        for key in () if is_request(fields) else fields:
+            flag = "max_tokens" if key == "max_completion_tokens" else key
+            if key in _CONSTRAINT_KEYS and self.json_schema is not None:
+                flag = "json_schema"
+            elif flag not in self.defaults or self.defaults[flag] == fields[key]:
+                continue
+            yield (
+                f"the column {key} overrides --{flag.replace('_', '-')}; "
+                "if it is data, name the prompt with --prompt-column"
+            )
 
     def bind(self, engine: Engine, model_name: str, input_digest: str) -> Begin:
         api = Api(engine, Settings(model_name=model_name))
@@ -46,6 +70,7 @@ class BatchTask:
             }
             # The command has named the model, so a file that was written for another runs as it is.
             body = _as_sent({**self.defaults, "seed": int(key[:15], 16), **given, "model": None})
+            body |= self._constraint(body)
             if body.get("stream"):
                 raise check.refuse("stream", body["stream"], "false, since a batch has whole replies")
             call = api.chat(body) if url == _CHAT else api.completion(body)
@@ -53,11 +78,18 @@ class BatchTask:
 
         return begin
 
+    def _constraint(self, body: Mapping[str, Any]) -> Json:
+        if self.json_schema is None or any(key in body for key in _CONSTRAINT_KEYS):
+            return {}
+        return {"json_schema": self.json_schema}
+
 
 def make_record(outcome: Outcome) -> Json:
     """A line of OpenAI's batch output."""
     row = outcome.row
     custom_id = row.fields.get("custom_id", row.fields.get("id"))
+    if isinstance(custom_id, float) and custom_id.is_integer():  # data frames write 12 as 12.0
+        custom_id = int(custom_id)
     record = {
         "id": f"batch_req_{row.index}",
         "custom_id": custom_id if isinstance(custom_id, str | int | None) else str(custom_id),
@@ -71,7 +103,7 @@ def make_record(outcome: Outcome) -> Json:
 
 def _call_of(fields: Mapping[str, Any], max_tokens: int | None) -> tuple[str, Json]:
     """The URL and the body, from a line of OpenAI's batch format or from a plain row."""
-    if "body" in fields and ("url" in fields or isinstance(fields["body"], dict)):
+    if is_request(fields):
         check.choice("method", fields.get("method", "POST"), ["POST"])
         check.choice("url", fields.get("url"), [_CHAT, _COMPLETIONS])
         if not isinstance(fields["body"], dict):
@@ -80,6 +112,8 @@ def _call_of(fields: Mapping[str, Any], max_tokens: int | None) -> tuple[str, Js
     prompt, is_chat = find_prompt(fields)
     options = {key: fields[key] for key in _OPTION_KEYS if key in fields}
     if is_chat:
+        if isinstance(tools := options.get("tools"), list):  # data sets often list the bare functions
+            options["tools"] = [{"function": x} if isinstance(x, dict) and "name" in x else x for x in tools]
         return _CHAT, {"messages": prompt, **options}
     return _COMPLETIONS, {"prompt": prompt, "max_tokens": max_tokens, **options}  # not the API's 16
 
@@ -96,6 +130,9 @@ def _repeatable_reply(call: Call, outputs: list[RequestOutput], key: str) -> Jso
     """The reply, with nothing in it that depends on when it ran or on what ran before."""
     for output in outputs:
         output.num_cached_tokens = 0
+        for sample in output.outputs:
+            if isinstance(sample.hidden_states, np.ndarray):
+                require_finite(sample.hidden_states)
     reply = call.response()
     reply |= {"id": f"{reply['id'].partition('-')[0]}-{key[-32:]}", "created": 0}
     for choice in reply["choices"]:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from safetensors import SafetensorError, safe_open
 
+from sennit import validation as check
 from sennit.engine.connectors import NORMED, HiddenStatesParams
 from sennit.engine.engine import Engine
 from sennit.engine.params import SamplingParams
@@ -17,7 +18,7 @@ from sennit.extract import SafetensorsConnector
 from sennit.info import describe
 from sennit.jobs.prompts import PROMPT_KEYS, TEMPLATE_KEYS, engine_prompt
 from sennit.jobs.readers import Row
-from sennit.jobs.run import DONE
+from sennit.jobs.run import DONE, changed_output
 from sennit.jobs.worker import Begin, Outcome, Work
 
 _MANIFEST = "sennit-manifest.json"
@@ -29,24 +30,30 @@ _SHORT_ROW_TOKENS, _SHORT_ROWS_PER_STEP = 16, 32
 class ExtractTask:
     layers: tuple[int | str, ...]
     folder: Path
+    pooling: str | None = None
     keys: ClassVar = (*PROMPT_KEYS, *TEMPLATE_KEYS)
+
+    def __post_init__(self) -> None:
+        check.choice("--pooling", self.pooling, (None, "last", "mean"))
 
     def settings(self, engine: Engine) -> dict[str, Any]:
         if not (self.folder / _MANIFEST).exists():
             raise SennitError(f"{self.folder} is not the job's folder; put --out on storage that nodes share")
         layers = set(engine.resolve_layers(self.layers))
-        return {"job": "extract", "layers": sorted(layers, key=lambda layer: (layer == NORMED, layer))}
+        ordered = sorted(layers, key=lambda layer: (layer == NORMED, layer))
+        return {"job": "extract", "layers": ordered, **({"pooling": self.pooling} if self.pooling else {})}
 
     def bind(self, engine: Engine, model_name: str, input_digest: str) -> Begin:
         stems: dict[str, str] = {}  # by request, until its file is opened
-        connector = SafetensorsConnector(self.folder, model_name, lambda header: stems.pop(header.request_id))
+        connector = SafetensorsConnector(
+            self.folder, model_name, lambda header: stems.pop(header.request_id), pooling=self.pooling
+        )
         wanted = HiddenStatesParams(layers=self.layers, connector=connector)
         params = SamplingParams(max_tokens=0, detokenize=False, hidden_states=wanted)
 
         def begin(row: Row) -> Work:
-            if _is_whole(
-                path := _row_path(self.folder, row.index)
-            ):  # from a worker that died before reporting it
+            path = _row_path(self.folder, row.index)
+            if _is_whole(path):  # from a worker that died before reporting it
                 return Work([], lambda _: None)
             request = engine.prepare(engine_prompt(engine, row.fields, add_generation_prompt=False), params)
             stems[request.output.request_id] = path.stem
@@ -65,6 +72,10 @@ class StatesFolder:
     def manifest_path(self) -> Path:
         return self.path / _MANIFEST
 
+    @property
+    def rows_path(self) -> Path:
+        return self.path
+
     def has_rows(self) -> bool:
         return next(self._indices(), None) is not None
 
@@ -78,8 +89,10 @@ class StatesFolder:
     def add(self, outcome: Outcome) -> None:
         """The worker has written the file."""
 
-    def complete(self) -> None:
-        """A row's second try takes over what its first left half written, so nothing remains."""
+    def complete(self, states: bytes) -> None:
+        for index, state in enumerate(states):
+            if state == DONE and not _is_whole(path := _row_path(self.path, index)):
+                raise changed_output(path)
 
     def _indices(self) -> Iterator[int]:
         with os.scandir(self.path) as entries:

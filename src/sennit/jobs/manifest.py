@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 from sennit import machine
 from sennit.checkpoint import Checkpoint
 from sennit.engine.engine import Engine
-from sennit.errors import InvalidArgumentError
+from sennit.errors import InvalidArgumentError, SennitError
 from sennit.fingerprint import build_fingerprint
 from sennit.options import EngineOptions
 from sennit.version import __version__
@@ -51,7 +51,9 @@ class Manifest:
     def check(self, settings: Mapping[str, Any], subject: str, advice: str) -> None:
         """Refuse `settings` unless they are the manifest's, apart from the build."""
         now = json.loads(json.dumps(settings))
-        for key, before in (dict.fromkeys(now) | json.loads(json.dumps(self.settings))).items():
+        stored = dict.fromkeys(now) | json.loads(json.dumps(self.settings))
+        # A flag that chooses other columns changes the input's digest too, and is the cause to name.
+        for key, before in sorted(stored.items(), key=lambda item: item[0] == "input"):
             if before != now.get(key) and key not in _BUILD_KEYS:
                 found = _DIGESTS.get(key) or f"{key} {_show(before)}, not {_show(now.get(key))}"
                 raise InvalidArgumentError(f"{subject} was begun with {found}; {advice}")
@@ -139,12 +141,29 @@ class ManifestFile:
             partial.unlink(missing_ok=True)
         self._file = file
 
+    def confirm(self, manifest: Manifest) -> None:
+        """The file must still say what the rows were made with. One that was removed is written again."""
+        if not self._path.exists():
+            self._path.touch()
+            self.write(manifest)
+        self._file = self._files.enter_context(self._path.open("rb"))
+        with contextlib.suppress(InvalidArgumentError):
+            if json.dumps(asdict(self.read())) == json.dumps(asdict(manifest)):
+                return
+        raise SennitError(
+            f"{self._path} was changed while the job ran, so another job may have written to {self._output}; "
+            "restore it, or choose another --out"
+        )
+
 
 def _model_digest(checkpoint: Checkpoint) -> str:
     """Of the files' contents, so that a model may move, and one that was trained further is another."""
     digest = hashlib.sha256()
     for path in checkpoint.files():
-        name, target = path.relative_to(checkpoint.folder).as_posix(), path.resolve()
+        target = path.resolve()
+        with target.open("rb") as file:
+            is_gguf = file.read(4) == b"GGUF"  # such a file loads under any name
+        name = "gguf" if is_gguf else path.relative_to(checkpoint.folder).as_posix()
         if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
             content = target.name  # the hub's cache names a large file by its SHA-256
         else:
@@ -155,4 +174,4 @@ def _model_digest(checkpoint: Checkpoint) -> str:
 
 
 def _show(value: Any) -> str:
-    return "unset" if value is None else json.dumps(value)
+    return "unset" if value is None else f"{json.dumps(value):.200}"

@@ -20,6 +20,11 @@ PROMPT_KEYS = tuple(_TYPES)
 TEMPLATE_KEYS = ("tools", "chat_template_kwargs")
 
 
+def is_request(fields: Mapping[str, Any]) -> bool:
+    """Whether a row is a line of OpenAI's batch format."""
+    return "body" in fields and ("url" in fields or isinstance(fields["body"], dict))
+
+
 def find_prompt(fields: Mapping[str, Any]) -> tuple[Any, bool]:
     """The prompt, and whether it is a conversation."""
     for key, (types, expected) in _TYPES.items():
@@ -32,7 +37,9 @@ def find_prompt(fields: Mapping[str, Any]) -> tuple[Any, bool]:
                 if not all(type(token) is int for token in value):
                     raise check.refuse(key, value, expected)
             return value, key == "messages"
-    raise InvalidArgumentError("it has no prompt; expected the key text, prompt, messages or input_ids")
+    raise InvalidArgumentError(
+        "it has no prompt; expected a value for text, prompt, messages or input_ids, or --prompt-column"
+    )
 
 
 def engine_prompt(engine: Engine, fields: Mapping[str, Any], *, add_generation_prompt: bool) -> Prompt:

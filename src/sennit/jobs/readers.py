@@ -1,30 +1,30 @@
 """The rows of an input, one at a time."""
 
-import codecs
 import functools
-import gzip
 import hashlib
-import io
-import json
-import zlib
-from collections.abc import Collection, Iterator
+from array import array
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sennit import validation as check
-from sennit.errors import InvalidArgumentError
+from sennit.errors import InvalidArgumentError, SennitError
+from sennit.jobs.entries import Entry, Wanted
 from sennit.jobs.extras import need_extra
+from sennit.jobs.prompting import Prompting
+from sennit.jobs.sheets import read_sheet, separator_of
+from sennit.jobs.text_files import TextFile, read_json, read_lines
 
 _FORMATS = {
     **dict.fromkeys((".txt", ".text"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
     **dict.fromkeys((".parquet", ".arrow", ".feather"), "table"),
 }
-_GZIP_MAGIC = b"\x1f\x8b"
-# No valid text decodes to a lone surrogate, so it marks bad bytes, and only their line fails.
-_BAD_BYTES = "\udcff"
-codecs.register_error("sennit.mark", lambda error: (_BAD_BYTES, error.end))
+_FORMAT_ALIASES = {"json": "jsonl", "tsv": "csv"}
+_MAX_LISTED_COLUMNS = 50
 
 
 @dataclass(frozen=True)
@@ -40,104 +40,130 @@ class Survey:
     num_rows: int
     digest: str  # of the rows, and not of how they were saved
     max_row_tokens: int  # a generous guess: text has fewer tokens than bytes
+    row_hashes: "array[int]"  # which hold within this process
+    warnings: tuple[str, ...] = field(compare=False)
 
 
 @dataclass(frozen=True)
 class Input:
-    """A file or a data set's folder. Of a row's keys or columns, only `keys` are read."""
+    """A file or a data set's folder. Of a row's keys or columns, `keys` are read, or those that `prompting` names."""
 
     path: Path
     keys: Collection[str]
     format: str | None = None  # by default, from the name
+    encoding: str | None = None
+    prompting: Prompting = field(default_factory=Prompting)
+    warn: Callable[[Mapping[str, Any]], Iterable[str]] = lambda fields: ()  # the job's own warnings of a row
 
     def __iter__(self) -> Iterator[Row]:
-        for index, (place, value) in enumerate(self._values()):
-            if isinstance(value, _Unreadable):
-                yield Row(index, place, problem=value.problem)
-            else:
-                yield Row(index, place, {key: value[key] for key in self.keys if value.get(key) is not None})
+        return (self.row(index, entry) for index, entry in enumerate(self._entries()))
 
     @functools.cached_property
     def survey(self) -> Survey:
-        digest, num_rows, longest = hashlib.sha256(), 0, 0
-        for row in self:
-            content, ids = ascii(sorted(row.fields.items())), row.fields.get("input_ids")
+        digest, row_hashes, longest = hashlib.sha256(), array("q"), 0
+        columns: dict[str, None] = {}
+        counts, first_places = Counter[str](), dict[str, str]()  # of each warning
+        for index, entry in enumerate(self._entries()):
+            row, content = self.row(index, entry), self._content(entry)
             digest.update(content.encode())
-            num_rows, longest = num_rows + 1, max(longest, len(ids if isinstance(ids, list) else content))
-        if not num_rows:
+            row_hashes.append(hash((content, entry.problem)))
+            ids = row.fields.get("input_ids")
+            longest = max(longest, len(ids if isinstance(ids, list) else ascii(row.fields)))
+            for name in entry.values:
+                if len(columns) < _MAX_LISTED_COLUMNS or name in self._wanted.prompts:
+                    columns[name] = None
+            if row.problem is None:
+                for text in (
+                    *entry.warnings,
+                    *self.prompting.warnings(entry, row.fields),
+                    *self.warn(row.fields),
+                ):
+                    counts[text] += 1
+                    first_places.setdefault(text, row.place)
+        if not row_hashes:
             raise InvalidArgumentError(f"{self.path} has no rows; expected at least one")
-        return Survey(num_rows, digest.hexdigest(), longest)
+        has_header = self.kind in ("csv", "table")  # which its reader has checked
+        if self._wanted.is_named and columns and not has_header and not self._wanted.is_met(columns):
+            raise self._wanted.refuse(self.path, columns)
+        warnings = tuple(
+            f"{self.path}, {first_places[text]}{f' and {count - 1:,} more' if count > 1 else ''}: {text}"
+            for text, count in counts.items()
+        )
+        return Survey(len(row_hashes), digest.hexdigest(), longest, row_hashes, warnings)
 
-    def _values(self) -> Iterator[tuple[str, Any]]:
+    def read_again(self, *, all_columns: bool = False) -> Iterator[Entry]:
+        """The entries that were surveyed. It raises before it would give any other."""
+        expected = iter(self.survey.row_hashes)
+        changed = f"{self.path} changed while the job ran; restore it, and run the job again"
+        try:
+            for entry in self._entries(all_columns=all_columns):
+                if hash((self._content(entry), entry.problem)) != next(expected, None):
+                    raise SennitError(changed)
+                yield entry
+        except InvalidArgumentError as error:
+            raise SennitError(f"{changed} (now {error})") from None
+        if next(expected, None) is not None:
+            raise SennitError(changed)
+
+    def row(self, index: int, entry: Entry) -> Row:
+        if entry.problem is not None:
+            return Row(index, entry.place, problem=entry.problem)
+        selected = self.prompting.select(entry.values, self._wanted)
+        try:
+            return Row(index, entry.place, self.prompting.fields(selected))
+        except InvalidArgumentError as error:
+            return Row(index, entry.place, selected, str(error))
+
+    @functools.cached_property
+    def kind(self) -> str:
         path = self.path
-        check.choice("--input-format", self.format, (None, "text", "jsonl", "table"))
+        check.choice("--input-format", self.format, (None, "text", "jsonl", "json", "csv", "tsv", "table"))
         if not path.exists():
             raise InvalidArgumentError(f"there is no input {path}; check the path")
-        if not path.is_file() and not path.is_dir():
+        if path.is_dir():
+            return "table"
+        if not path.is_file():
             raise InvalidArgumentError(
                 f"{path} is a pipe or device, and a job reads twice; save it to a file"
             )
         suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-        match "table" if path.is_dir() else self.format or _FORMATS.get(suffix):
-            case "text":
-                return _lines(path)
-            case "jsonl":
-                return _objects(path)
-            case "table":
-                need_extra("arrow", f"reading {path} as a data set", "pyarrow")
-                from sennit.jobs.tables import read_table
-
-                return read_table(path, self.keys)
+        if kind := self.format or _FORMATS.get(suffix):
+            return _FORMAT_ALIASES.get(kind, kind)
+        if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+            raise InvalidArgumentError(f"{path} is a workbook; expected its sheet saved as CSV UTF-8")
         raise InvalidArgumentError(
-            f"the name of {path} doesn't tell its format; expected .txt, .jsonl, .parquet or .arrow, "
-            "or --input-format text, jsonl or table"
+            f"the name of {path} doesn't tell its format; expected .txt, .jsonl, .json, .csv, .tsv, .parquet "
+            "or .arrow, or --input-format text, jsonl, csv or table"
         )
 
+    def separator(self) -> str | None:
+        """Of a CSV file's cells."""
+        return separator_of(TextFile(self.path, self.encoding), self._wanted) if self.kind == "csv" else None
 
-@dataclass(frozen=True)
-class _Unreadable:
-    problem: str
+    @functools.cached_property
+    def _wanted(self) -> Wanted:
+        return self.prompting.wanted(self.keys)
 
+    def _content(self, entry: Entry) -> str:
+        values = entry.values if entry.stored is None or self._wanted.is_named else entry.stored
+        return ascii(sorted(self.prompting.identity(self.prompting.select(values, self._wanted)).items()))
 
-def _lines(path: Path) -> Iterator[tuple[str, dict[str, str] | _Unreadable]]:
-    """Each line that isn't blank, as it was written. Only LF, CRLF and CR end one."""
-    with path.open("rb") as raw:
-        source: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
+    def _entries(self, *, all_columns: bool = False) -> Iterator[Entry]:
+        file = TextFile(self.path, self.encoding)
         try:
-            encoding = json.detect_encoding(source.peek(4)[:4])  # by the BOM, or by where the zeros are
-            for number, line in enumerate(io.TextIOWrapper(source, encoding, "sennit.mark"), 1):
-                text = line.removesuffix("\n").lstrip("\ufeff")  # files that were joined have several BOMs
-                if _BAD_BYTES in text or "\0" in text:
-                    yield f"line {number}", _Unreadable("it is not valid text; save the file as UTF-8")
-                elif text.strip():
-                    yield f"line {number}", {"text": text}
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise InvalidArgumentError(f"{path} is a damaged gzip file ({error}); get it again") from None
+            match self.kind:
+                case "text":
+                    yield from read_lines(file)
+                case "jsonl":
+                    yield from read_json(file)
+                case "csv":
+                    yield from read_sheet(file, self._wanted)
+                case _:
+                    need_extra("arrow", f"reading {self.path} as a data set", "pyarrow")
+                    from sennit.jobs.tables import read_table
 
-
-def _objects(path: Path) -> Iterator[tuple[str, dict[str, Any] | _Unreadable]]:
-    for index, (place, line) in enumerate(_lines(path)):
-        if isinstance(line, _Unreadable):
-            yield place, line
-            continue
-        text = line["text"].strip()
-        if index == 0 and (text in ("{", "[") or text.replace(" ", "").startswith(("[{", '["'))):
+                    yield from read_table(self.path, self._wanted, all_columns=all_columns)
+        except OSError as error:
             raise InvalidArgumentError(
-                f"{path} is one JSON document; expected JSON Lines, with one object on each line. "
-                "Convert a list with: jq -c '.[]'"
-            )
-        yield place, _parse(text)
-
-
-def _parse(text: str) -> dict[str, Any] | _Unreadable:
-    try:
-        value = json.loads(text)
-    except json.JSONDecodeError as error:
-        return _Unreadable(f"it is not JSON ({error.msg}: column {error.colno}); expected one object a line")
-    except (ValueError, RecursionError):
-        return _Unreadable("it nests too deeply or has an overlong number; expected one object a line")
-    if isinstance(value, str):
-        return {"text": value}
-    if not isinstance(value, dict):
-        return _Unreadable(f'it is {text:.40}; expected an object, such as {{"text": "..."}}')
-    return value
+                f"can't read {self.path}: {error.strerror or error}; check the path and its permissions"
+            ) from None

@@ -4,13 +4,14 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from sennit.engine.engine import Engine
 from sennit.errors import SennitError
 from sennit.jobs.manifest import Manifest, ManifestFile, engine_settings
+from sennit.jobs.prompting import Prompting
 from sennit.jobs.readers import Input, Row
 from sennit.jobs.worker import Outcome, Task, load_pinned, locate, run_rows, window_rows
 
@@ -24,6 +25,10 @@ class Output(Protocol):
     @property
     def manifest_path(self) -> Path: ...
 
+    @property
+    def rows_path(self) -> Path:
+        """Where finished rows are kept, and so what to delete to start again."""
+
     def has_rows(self) -> bool: ...
 
     def recover(self, num_rows: int) -> bytearray:
@@ -31,7 +36,12 @@ class Output(Protocol):
 
     def add(self, outcome: Outcome) -> None: ...
 
-    def complete(self) -> None: ...
+    def complete(self, states: bytes) -> None:
+        """Give the output its final form. Raises unless it still holds every row that `states` counts."""
+
+
+def changed_output(path: Path) -> SennitError:
+    return SennitError(f"{path} was changed or removed while the job ran; run the job again to mend it")
 
 
 @dataclass(frozen=True)
@@ -39,9 +49,11 @@ class Job:
     model: str
     options: Mapping[str, Any]  # of `LLM`
     task: Task
+    prompting: Prompting = field(default_factory=Prompting)
 
     def settings(self, engine: Engine) -> dict[str, Any]:
-        return self.task.settings(engine) | engine_settings(engine, self.model, self.options)
+        own = self.task.settings(engine) | self.prompting.settings()
+        return own | engine_settings(engine, self.model, self.options)
 
 
 class Engines(Protocol):
@@ -96,7 +108,7 @@ def run_job(
         settings = engines.start(replace(job, model=locate(job.model)), isa) | {"input": source.survey.digest}
         if manifest is None:
             manifest_file.write(manifest := Manifest(job.model, settings))
-        manifest.check(settings, str(output.path), "run it as before, delete it, or change --out")
+        manifest.check(settings, str(output.rows_path), "run it as before, delete it, or change --out")
         states = output.recover(num_rows)
         num_kept = num_rows - states.count(MISSING)
         tally = Tally(num_rows, num_kept, num_kept, states.count(FAILED))
@@ -114,13 +126,14 @@ def run_job(
                 if states[outcome.row.index] != MISSING:
                     continue  # Ray ran it again for a worker that it had given up on
                 output.add(outcome)
-                states[outcome.row.index] = DONE
+                states[outcome.row.index] = DONE if outcome.error is None else FAILED
                 tally.num_finished += 1
                 tally.num_failed += outcome.error is not None
                 report(tally, outcome)
         if tally.num_finished < num_rows:
             raise SennitError(f"{num_rows - tally.num_finished} rows did not come back; run the job again")
-        output.complete()
+        manifest_file.confirm(manifest)
+        output.complete(bytes(states))
     return tally
 
 
@@ -130,14 +143,9 @@ def _missing_ranges(states: bytearray) -> list[list[int]]:
 
 
 def _missing(source: Input, states: bytes) -> Iterator[Row]:
-    num_rows = 0
-    for num_rows, row in enumerate(source, 1):
-        if num_rows > len(states):
-            break
-        if states[row.index] == MISSING:
-            yield row
-    if num_rows != len(states):
-        raise SennitError(f"{source.path} changed while the job ran; restore it, and run the job again")
+    for index, entry in enumerate(source.read_again()):
+        if states[index] == MISSING:
+            yield source.row(index, entry)
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     """
     given = {key: _from_text(key, value) for key, value in args.items()}
     if not isinstance(model := given.pop("model", None), str):
-        raise check.refuse("model", model, "a hub id or a folder that every node can read")
+        raise check.refuse("model", model, "a hub id, or a path that every node can read")
     num_replicas = check.integer("num_replicas", given.pop("num_replicas", 1), 1)
     isa = given.pop("isa", None)
     settings = Settings(**{"model_name": model, **{key: given[key] for key in given.keys() & _SETTINGS_KEYS}})

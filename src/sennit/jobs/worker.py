@@ -47,8 +47,8 @@ class Task(Protocol):
 
 def locate(model: str) -> str:
     """The model's name for a worker, which has a working directory and a home of its own."""
-    folder = Path(os.path.expanduser(model))
-    return str(folder.absolute()) if model and folder.is_dir() else model
+    path = Path(os.path.expanduser(model))
+    return str(path.absolute()) if model and os.path.exists(path) else model
 
 
 def load_pinned(model: str | os.PathLike[str], isa: str | None, options: Mapping[str, Any]) -> LLM:
