@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote
 
+import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import save
@@ -19,6 +20,7 @@ from safetensors.numpy import save
 from sennit.checkpoint import Checkpoint
 from sennit.checkpoint.variants import choose_gguf
 from sennit.errors import InvalidArgumentError
+from tests.checkpoint.quantizers import compressed
 
 COMMIT = "1" * 40
 NEEDED = {
@@ -144,9 +146,9 @@ def test_only_needed_files_are_downloaded_and_a_partial_cache_is_completed(hub, 
     assert template.exists()
 
 
-def test_a_quantized_model_is_refused_before_its_weights_are_downloaded(hub):
-    hub.files["config.json"] = b'{"quantization_config": {"quant_method": "gptq"}}'
-    assert "quantized with gptq" in hub.open_model()
+def test_an_unknown_quantization_is_refused_before_its_weights_are_downloaded(hub):
+    hub.files["config.json"] = b'{"quantization_config": {"quant_method": "bitsandbytes"}}'
+    assert "quantized with bitsandbytes" in hub.open_model()
     assert hub.downloads == ["config.json"]
 
 
@@ -271,3 +273,37 @@ def test_a_cache_that_transformers_filled_loads_offline(hub, tmp_path):
     assert hub.open_model(HF_HUB_OFFLINE="1") == "['x', 'y'] True"
     assert hub.open_model() == "['x', 'y'] True"
     assert hub.downloads == ["chat_template.json"]
+
+
+def test_info_downloads_only_the_headers_of_quantized_models(hub, tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "m-Q8_0.gguf", "llama")
+    sizes = {"block_count": 1, "context_length": 64, "embedding_length": 256, "feed_forward_length": 32}
+    for key, value in (sizes | {"attention.head_count": 4}).items():
+        writer.add_uint32(f"llama.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_token_list([f"{index:050}" for index in range(50_000)])  # more than the first request brings
+    table = np.zeros((50_000, 256 // 32 * 34), np.uint8)
+    writer.add_tensor("token_embd.weight", table, raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    config = {"model_type": "llama", "vocab_size": 32, "hidden_size": 64, "intermediate_size": 640}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 64}
+    up = "model.layers.0.mlp.up_proj.weight"
+    hub.files = {
+        "m-Q8_0.gguf": (tmp_path / "m-Q8_0.gguf").read_bytes(),
+        "config.json": json.dumps(config | {"quantization_config": compressed(num_bits=8)}).encode(),
+        "model.safetensors": save({up: np.ones((640, 64), np.int8), f"{up}_scale": np.ones(640, np.float16)}),
+    }
+    code = (
+        "import json; from sennit.info import describe; "
+        "print(json.dumps([describe(name)['stored_types'] for name in ('owner/model:Q8_0', 'owner/model')]))"
+    )
+    [[blocks], [integers]] = json.loads(hub.run(code))
+    assert (blocks["type"], blocks["file_bytes"]) == ("Q8_0", table.size)
+    assert blocks["memory_bytes"] == pytest.approx(table.size, rel=0.05)
+    assert (integers["type"], integers["file_bytes"]) == ("compressed-tensors int8", 640 * 66)
+    assert hub.downloads == ["config.json"]
+    assert 8 << 20 < sum(hub.spans) < (8 << 20) + 1000

@@ -101,8 +101,8 @@ def test_index_and_shards_must_agree(folder, shards, index, message):
     [
         ("pytorch_model.bin", "", "pickle"),
         ("model.gguf", "", "GGUF"),
-        ("config.json", '{"quantization_config": {"quant_method": "awq"}}', "awq"),
-        ("config.json", '{"text_config": {"quantization_config": {"quant_method": "fp8"}}}', "fp8"),
+        ("config.json", '{"quantization_config": {"quant_method": "hqq"}}', "hqq"),
+        ("config.json", '{"text_config": {"quantization_config": {"quant_method": "eetq"}}}', "eetq"),
     ],
 )
 def test_other_formats_are_refused_by_name(folder, file, content, message):

@@ -15,11 +15,12 @@ from transformers import AutoModelForCausalLM
 
 from sennit import LLM
 from sennit.checkpoint import Checkpoint
-from sennit.checkpoint.hub import model_files
+from sennit.checkpoint.listing import model_files
 from sennit.info import describe
+from sennit.load import saving
 from sennit.load.loader import design
 from sennit.options import EngineOptions
-from sennit.quantize import save, save_quantized
+from sennit.quantize import save_quantized
 from tests.checkpoint import test_hub
 from tests.support import checkpoints
 from tests.support.checkpoints import checkpoint, copy_checkpoint, edit_json, edit_weights, random_model
@@ -88,7 +89,7 @@ def test_a_quantized_model_is_the_float_model_of_its_rounded_weights(
 def test_shards_are_bounded_and_floats_stay_as_stored(dtype, open_llm, tmp_path, monkeypatch):
     original, out = checkpoints.save(random_model("kimi_linear").to(dtype), tmp_path / "a"), tmp_path / "b/c"
     edit_json(original / "config.json", dtype="float32")  # the tensors decide, not this
-    monkeypatch.setattr(save, "SHARD_BYTES", 20_000)
+    monkeypatch.setattr(saving, "SHARD_BYTES", 20_000)
     num_bytes = save_quantized(original, out, threads=2)
     sizes = [path.stat().st_size for path in out.glob("*.safetensors")]
     assert len(sizes) > 3 and max(sizes) < 60_000 and sum(sizes) == num_bytes
@@ -233,10 +234,9 @@ def change_keys(change):
 
 
 FOREIGN = {
-    **{method: declare(method) for method in ("gptq", "awq", "fp8")},
+    **{method: declare(method) for method in ("bitsandbytes", "hqq")},
     "GPTQ or AWQ": change_keys(lambda keys: {KEYS.replace("weight", "qweight"): keys.int()}),
     "FP8": change_keys(lambda keys: {KEYS: keys.to(torch.float8_e4m3fn)}),
-    "GGUF": lambda folder: (folder / "model.safetensors").rename(folder / "model.gguf"),
 }
 
 
@@ -266,7 +266,7 @@ def test_nothing_is_overwritten(tmp_path, monkeypatch):
 
     # A file that appears while the model is being saved.
     (out := tmp_path / "out").mkdir()
-    monkeypatch.setattr(save, "checksum", lambda _: (out / "config.json").write_text("mine too"))
+    monkeypatch.setattr(saving, "checksum", lambda _: (out / "config.json").write_text("mine too"))
     with refused("Nothing was saved"):
         save_quantized(checkpoint(), out)
     assert {path.name: path.read_text() for path in tmp_path.rglob("*") if path != out} == {
@@ -281,7 +281,7 @@ def test_a_failed_save_leaves_nothing(error, tmp_path, monkeypatch):
         assert path.is_file() and not (tmp_path / "out").exists()
         raise error
 
-    monkeypatch.setattr(save, "checksum", fail)
+    monkeypatch.setattr(saving, "checksum", fail)
     with refused("No space left") if isinstance(error, OSError) else pytest.raises(KeyboardInterrupt):
         save_quantized(checkpoint(), tmp_path / "out")
     assert not os.listdir(tmp_path)

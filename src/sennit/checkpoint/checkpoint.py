@@ -1,16 +1,16 @@
 """From a model's name to the reader for its files."""
 
 import hashlib
-import importlib
 import os
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sennit.checkpoint import hub
 from sennit.checkpoint.config import Config
-from sennit.checkpoint.folders import list_folder, open_folder
-from sennit.checkpoint.reader import Reader
+from sennit.checkpoint.folders import ExportReader, SafetensorsReader, SavedReader, list_folder, open_folder
+from sennit.checkpoint.reader import Reader, TensorEntry
 from sennit.checkpoint.tensor import TensorSource
 from sennit.checkpoint.variants import gguf_models, has_only_gguf, listed
 from sennit.errors import CheckpointError, InvalidArgumentError
@@ -27,22 +27,21 @@ class Checkpoint:
         cls, model: str | os.PathLike[str], *, revision: str | None = None, config_only: bool = False
     ) -> "Checkpoint":
         """Open a file, a folder, or a hub id or address. `config_only` downloads no safetensors."""
-        if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
-            raise CheckpointError(f"The model is {model!r}; expected a GGUF file, a folder or a hub id.")
-        path = Path(os.path.expanduser(name))
-        if os.path.exists(path):
-            if revision is not None:
-                raise InvalidArgumentError(
-                    f"revision is {revision!r}, but {name} is on this machine and not on the hub; leave it out",
-                    "revision",
-                )
-        elif isinstance(model, str) and hub.is_on_hub(name):
-            path = hub.fetch(name, revision, config_only=config_only)
-        else:
-            raise CheckpointError(
-                f"There is no folder or file {name!r}. Pass a GGUF file, a folder or a hub id (owner/name)."
+        name, path = _find(model, revision)
+        return cls(
+            _open_path(
+                name, path or hub.fetch(name, revision, config_only=config_only), config_only=config_only
             )
-        return cls(_open_path(name, path, config_only=config_only))
+        )
+
+    @classmethod
+    def open_headers(
+        cls, model: str | os.PathLike[str], scratch: Path, *, revision: str | None = None
+    ) -> "Checkpoint":
+        """Enough for `config` and `entries`. Of a hub model's weights, only the headers are put in `scratch`."""
+        name, path = _find(model, revision)
+        path = path or hub.fetch(name, revision, config_only=True, scratch=scratch)
+        return cls(_open_path(name, path, config_only=True))
 
     @property
     def name(self) -> str:
@@ -73,6 +72,23 @@ class Checkpoint:
     def tensors(self) -> dict[str, TensorSource]:
         return self.reader.tensors()
 
+    def entries(self) -> dict[str, TensorEntry]:
+        """How each tensor is stored, from headers alone. Empty where the config says all that there is to say."""
+        match self.reader:
+            case SafetensorsReader(method=None) | SavedReader() | ExportReader():
+                return {}
+            case SafetensorsReader():
+                return self.reader.entries(headers_only=True)
+        return {name: TensorEntry.of(source) for name, source in self.tensors().items()}
+
+    def quantized_type(self) -> str | None:
+        """The commonest type of those that another tool has rounded to, if any. FP8 doesn't count."""
+        sizes: Counter[str] = Counter()
+        for entry in self.entries().values():
+            if entry.is_quantized:
+                sizes[entry.type] += entry.num_bytes
+        return next((name for name, _ in sizes.most_common(1)), None)
+
     def identity(self) -> str:
         """Names the files as they are now, without reading them. A copy has another name, and so has an edit."""
         digest = hashlib.sha256()
@@ -80,6 +96,24 @@ class Checkpoint:
             status = path.stat()
             digest.update(f"{path.name!a} {status.st_ino} {status.st_size} {status.st_ctime_ns}\n".encode())
         return digest.hexdigest()
+
+
+def _find(model: str | os.PathLike[str], revision: str | None) -> tuple[str, Path | None]:
+    """The model's name, and its path unless it is on the hub."""
+    if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
+        raise CheckpointError(f"The model is {model!r}; expected a GGUF file, a folder or a hub id.")
+    if not os.path.exists(path := os.path.expanduser(name)):
+        if isinstance(model, str) and hub.is_on_hub(name):
+            return name, None
+        raise CheckpointError(
+            f"There is no folder or file {name!r}. Pass a GGUF file, a folder or a hub id (owner/name)."
+        )
+    if revision is not None:
+        raise InvalidArgumentError(
+            f"revision is {revision!r}, but {name} is on this machine and not on the hub; leave it out",
+            "revision",
+        )
+    return name, Path(path)
 
 
 def _open_path(name: str, path: Path, *, config_only: bool) -> Reader:
@@ -97,9 +131,8 @@ def _open_path(name: str, path: Path, *, config_only: bool) -> Reader:
 
 
 def _open_gguf(name: str, path: Path) -> Reader:
-    gguf = importlib.import_module("sennit.checkpoint.gguf")
+    from sennit.checkpoint.gguf import GgufReader, is_gguf
 
-    if path.suffix.lower() != ".gguf" and not gguf.is_gguf(path):
+    if path.suffix.lower() != ".gguf" and not is_gguf(path):
         raise CheckpointError(f"{name} is a file, but not a GGUF file. Pass the folder it is in.")
-    reader: Reader = gguf.GgufReader(name, path.absolute())
-    return reader
+    return GgufReader(name, path.absolute())

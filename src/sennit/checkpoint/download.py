@@ -15,7 +15,8 @@ from huggingface_hub import constants, errors
 
 from sennit.checkpoint.export import EXPORT_FILE, lists_export
 from sennit.checkpoint.files import is_inside, one_line
-from sennit.checkpoint.folders import open_folder
+from sennit.checkpoint.folders import SafetensorsReader, open_folder
+from sennit.checkpoint.headers import copy_header
 from sennit.checkpoint.hub import is_address
 from sennit.checkpoint.listing import (
     CONFIG_FILE,
@@ -98,15 +99,16 @@ class _MissingFilesError(Exception):
     pass
 
 
-def obtain(address: Address, *, config_only: bool) -> Copy:
+def obtain(address: Address, *, config_only: bool, scratch: Path | None) -> Copy:
     """Uses the network only if the cache lacks something. A model stays at the commit that the cache has."""
     snapshot, names, lacking = None, None, ""
+    gather = partial(_gather, config_only=config_only, needs_headers=scratch is not None)
     try:
         if snapshot := _cached_snapshot(address):
             names = _cached_listing(address, snapshot)
         if snapshot and names is not None:
             try:
-                return _gather(address, names, partial(_require, snapshot), config_only=config_only)
+                return gather(address, names, partial(_require, snapshot))
             except _MissingFilesError:
                 address = replace(address, revision=snapshot.name)
             except CheckpointError:
@@ -114,24 +116,26 @@ def obtain(address: Address, *, config_only: bool) -> Copy:
         elif snapshot and (snapshot / CONFIG_FILE).is_file():
             address = replace(address, revision=snapshot.name)
         listing = client.list_repo_files(address.repo, revision=address.revision)
-        return _gather(address, listing, _Downloader(address), config_only=config_only)
+        if scratch is None or lists_export(address.within(listing)):
+            return gather(address, listing, _Downloader(address))
+        return replace(gather(address, listing, partial(_sketch, address, scratch)), is_whole=False)
     except CheckpointError:
         raise
     except Exception as error:  # the client passes on its HTTP library's, which share no base with its own
         if snapshot is not None:
             known = present_files(snapshot) | ((names or set()) - {_DISPENSABLE})
             try:
-                copy = _gather(address, known, partial(_require, snapshot), config_only=config_only)
+                copy = gather(address, known, partial(_require, snapshot))
                 return replace(copy, is_whole=False)
             except _MissingFilesError as missing:
                 lacking = f" ({missing})"
             except CheckpointError:
                 if names is not None:
                     raise
-        raise explain(address, error, lacking) from error
+        raise _explain(address, error, lacking) from error
 
 
-def explain(address: Address, error: Exception, lacking: str = "") -> CheckpointError:
+def _explain(address: Address, error: Exception, lacking: str = "") -> CheckpointError:
     """One line for any failure of the client."""
     repo = address.repo
     if isinstance(error, errors.GatedRepoError):
@@ -152,7 +156,12 @@ def explain(address: Address, error: Exception, lacking: str = "") -> Checkpoint
 
 
 def _gather(
-    address: Address, listing: Collection[str], get: Callable[[list[str]], Path], *, config_only: bool
+    address: Address,
+    listing: Collection[str],
+    get: Callable[[list[str]], Path],
+    *,
+    config_only: bool,
+    needs_headers: bool,
 ) -> Copy:
     """Get a model's files in the order in which they name each other. `get` returns the snapshot."""
     names, files = address.within(listing), []
@@ -171,14 +180,16 @@ def _gather(
     folder = snapshot / address.folder
     if not is_export:
         take([name for name in QUANTIZATION_FILES if name in names])
-        open_folder(address.repo, folder, config_only=True)  # refuses a model before its weights come
-        if config_only:
+        reader = open_folder(
+            address.repo, folder, config_only=True
+        )  # refuses a model before its weights come
+        if config_only and not (needs_headers and isinstance(reader, SafetensorsReader) and reader.method):
             return Copy(snapshot, folder, files, is_whole=False)
-    take(small_files(names))
+    take([name for name in small_files(names) if is_export or not config_only or name == INDEX_FILE])
     if not (weights := weight_files(folder, names)):
         raise CheckpointError(f"{address.repo} has neither {SINGLE_FILE} nor {INDEX_FILE}.")
     take(weights)
-    return Copy(snapshot, folder, files, is_whole=True)
+    return Copy(snapshot, folder, files, is_whole=is_export or not config_only)
 
 
 def _check_listing(address: Address, names: Collection[str], config_only: bool) -> None:
@@ -222,6 +233,20 @@ class _Downloader:
             )
         self._snapshot = snapshot
         return _require(snapshot, files)
+
+
+def _sketch(address: Address, scratch: Path, files: list[str]) -> Path:
+    for file in files:
+        if (target := scratch / file).exists():
+            continue
+        if not is_inside(file):
+            raise CheckpointError(f"{address.repo} has a file named {file!r}; expected a path inside it.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if file.endswith(".json"):
+            target.symlink_to(client.hf_hub_download(address.repo, file, revision=address.revision))
+        else:
+            copy_header(client.hf_hub_url(address.repo, file, revision=address.revision), target)
+    return scratch
 
 
 def _cached_snapshot(address: Address) -> Path | None:

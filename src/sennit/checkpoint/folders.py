@@ -9,8 +9,9 @@ from sennit.checkpoint.config import Config
 from sennit.checkpoint.export import ExportConfig, is_export
 from sennit.checkpoint.files import read_json
 from sennit.checkpoint.listing import CONFIG_FILE, model_files
+from sennit.checkpoint.prequantized import Method, decode
 from sennit.checkpoint.quantized import SavedQuantization, list_quantized
-from sennit.checkpoint.reader import Reader
+from sennit.checkpoint.reader import Reader, TensorEntry
 from sennit.checkpoint.tensor import TensorSource
 from sennit.checkpoint.weights import list_tensors, refuse_other_formats
 from sennit.errors import CheckpointError
@@ -38,11 +39,17 @@ class _FolderReader:
         }
 
 
+@dataclass(frozen=True)
 class SafetensorsReader(_FolderReader):
-    """A folder that transformers' `save_pretrained` wrote."""
+    """A folder in transformers' format, in floats or as another tool quantized it."""
+
+    method: Method | None
 
     def tensors(self) -> dict[str, TensorSource]:
-        return list_tensors(self.folder)
+        return {name: entry.source for name, entry in self.entries().items()}
+
+    def entries(self, *, headers_only: bool = False) -> dict[str, TensorEntry]:
+        return decode(list_tensors(self.folder), self.method, self.config, headers_only=headers_only)
 
 
 @dataclass(frozen=True)
@@ -81,8 +88,7 @@ def open_folder(name: str, folder: Path, *, config_only: bool) -> Reader:
     generation_config = read_json(folder / "generation_config.json", optional=True)
     if saved := SavedQuantization.of(config):
         return SavedReader(name, folder, config, generation_config, saved)
-    _refuse_quantized(name, config)
-    return SafetensorsReader(name, folder, config, generation_config)
+    return SafetensorsReader(name, folder, config, generation_config, Method.of(name, folder, config))
 
 
 def list_folder(folder: Path) -> list[str]:
@@ -90,13 +96,3 @@ def list_folder(folder: Path) -> list[str]:
         return os.listdir(folder)
     except OSError as error:
         raise CheckpointError(f"Can't list {folder}: {error.strerror}. Check its permissions.") from error
-
-
-def _refuse_quantized(name: str, config: Config) -> None:
-    for part in (config, config.text_config()):
-        if (quantization := part.section("quantization_config")).raw:
-            method = quantization.text("quant_method", "quant_algo", default="an unnamed method")
-            raise CheckpointError(
-                f"{name} is quantized with {method} (its config has a quantization_config); "
-                "expected bfloat16, float16 or float32 weights. Use the original model."
-            )

@@ -29,15 +29,18 @@ def is_on_hub(name: str) -> bool:
     return is_address(name) or (_HUB_ID.fullmatch(name) is not None and not name.lower().endswith(".gguf"))
 
 
-def fetch(name: str, revision: str | None, *, config_only: bool) -> Path:
-    """The model's folder or GGUF file in the hub's cache, after downloading whatever it lacks."""
+def fetch(name: str, revision: str | None, *, config_only: bool, scratch: Path | None = None) -> Path:
+    """The model's folder or GGUF file in the hub's cache, after downloading whatever it lacks.
+
+    With `scratch`, quantized weights that it lacks aren't downloaded: the model is put there, with their headers.
+    """
     note = _note_path(name, revision)
     if path := _recall(note):
         return path
 
     from sennit.checkpoint.download import Address, obtain
 
-    copy = obtain(Address.parse(name, revision), config_only=config_only)
+    copy = obtain(Address.parse(name, revision), config_only=config_only, scratch=scratch)
     if copy.is_whole:
         with contextlib.suppress(OSError):
             revisions = copy.snapshot.parent

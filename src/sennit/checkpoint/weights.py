@@ -20,13 +20,24 @@ from sennit.program.formats import BFLOAT16
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_DTYPES: dict[str, np.dtype[Any]] = {
+# Floats of 8 bits, as their bits alone.
+E4M3, E5M2, E8M0 = (np.dtype([(name, np.uint8)]) for name in ("e4m3", "e5m2", "e8m0"))
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "F8_E4M3": E4M3,
+    "F8_E5M2": E5M2,
+    "F8_E8M0": E8M0,
     "BF16": BFLOAT16,
     "BOOL": np.dtype(np.bool_),
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+
+
+def type_name(dtype: np.dtype[Any]) -> str:
+    """As safetensors and GGUF spell it."""
+    return next((name for name, known in DTYPES.items() if known == dtype), str(dtype))
 
 
 def refuse_other_formats(model: str, names: Collection[str]) -> None:
@@ -36,10 +47,6 @@ def refuse_other_formats(model: str, names: Collection[str]) -> None:
     if any(name.endswith(".safetensors") for name in names):
         return
     for name in sorted(names):
-        if name.lower().endswith(".gguf"):
-            raise CheckpointError(
-                f"{model} has GGUF weights ({name}); expected safetensors. Use the original model."
-            )
         if name.endswith((".bin", ".pt", ".pth", ".ckpt", ".pkl")):
             raise CheckpointError(
                 f"{model} has only pickle weights ({name}), which can run code and are never loaded. "
@@ -101,17 +108,10 @@ def list_file(path: Path) -> dict[str, TensorSource]:
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
-        # Older exports don't say so in config.json.
-        if name.endswith(".qweight") or entry["dtype"].startswith("F8"):
-            method = "GPTQ or AWQ" if name.endswith(".qweight") else f"FP8 ({entry['dtype']})"
+        if (dtype := DTYPES.get(entry["dtype"])) is None:
             raise CheckpointError(
-                f"The tensor {name} in {path} is quantized with {method}; expected BF16, F16 or F32. "
-                "Use the unquantized model."
-            )
-        if (dtype := _DTYPES.get(entry["dtype"])) is None:
-            raise CheckpointError(
-                f"The tensor {name} in {path} is {entry['dtype']}; expected BF16, F16 or F32. "
-                "Use the unquantized model."
+                f"The tensor {name} in {path} is {entry['dtype']}; a type that Sennit doesn't read. "
+                "Use the original model."
             )
         fetch = partial(read_elements, path.absolute(), 8 + header_bytes + entry["data_offsets"][0], dtype)
         tensors[name] = TensorSource(tuple(entry["shape"]), dtype, fetch)

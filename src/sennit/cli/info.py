@@ -14,7 +14,7 @@ def info(
     model: Annotated[
         str | None,
         typer.Argument(
-            help="A hub id or folder. Only its config is read, unless it is an ONNX export, which is downloaded whole."
+            help="A GGUF file, a folder or a hub id. Only its config and headers are read, unless it is an ONNX export, which is downloaded whole."
         ),
     ] = None,
     sequence_length: Annotated[
@@ -50,6 +50,12 @@ def _model_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Model", f"{facts['model']} ({facts['model_type']})"
     yield "Parameters", f"{facts['num_parameters']:,}"
     yield "Weights", f"{format_size(facts['weight_bytes'])} in {facts['quantization'] or facts['dtype']}"
+    for stored in facts["stored_types"]:
+        sizes = f"{format_size(stored['file_bytes'])} in the file, {format_size(stored['memory_bytes'])} in memory"
+        yield (
+            "Stored type",
+            f"{stored['type']}: {sizes} ({stored['memory_bytes'] / stored['file_bytes'] - 1:+.0%})",
+        )
     yield "Context", f"{facts['max_model_len']:,} tokens"
     yield "Cache budget", format_size(facts["cache_budget_bytes"])
     for group in facts["cache_groups"]:

@@ -21,7 +21,9 @@ def _flag(text: str, *names: str) -> Any:
     return typer.Option(*names, help=text, show_default=False)
 
 
-Model = Annotated[str, typer.Argument(help="A Hugging Face hub id or a folder.")]
+Model = Annotated[
+    str, typer.Argument(help="A GGUF file, a folder, or a Hugging Face hub id such as owner/name:Q4_K_M.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -2,13 +2,16 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from sennit.cli.info import format_size
 from sennit.cli.options import Json, Model
 from sennit.errors import InvalidArgumentError
+
+if TYPE_CHECKING:
+    from sennit.checkpoint import Checkpoint
 
 # Beside its weights, the original needs room for a cache, a step's buffers and two models' logprobs.
 _COMPARISON_BYTES = 1 << 30
@@ -22,6 +25,7 @@ def quantize(
         str | None, typer.Option(help="A file to compare the models on. By default, a short built-in text.")
     ] = None,
     threads: Annotated[int | None, typer.Option(help="By default, one per usable physical core.")] = None,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")] = None,
     as_json: Json = False,
 ) -> None:
     """Save a model with 8-bit or 4-bit weights.
@@ -30,15 +34,17 @@ def quantize(
     """
     from sennit.info import describe
     from sennit.quantize import save_quantized
+    from sennit.quantize.save import open_original
 
-    original = describe(model)
-    prompts = _read_prompts(model, text, original["max_model_len"])
-    num_bytes = save_quantized(model, out, quantization, threads=threads)
+    original = describe(model, revision=revision)
+    checkpoint = open_original(model, revision)
+    prompts = _read_prompts(checkpoint, text, original["max_model_len"])
+    num_bytes = save_quantized(model, out, quantization, threads=threads, revision=revision)
     report = {"out": out, "quantization": quantization, "bytes": num_bytes}
     if not as_json:
         bits = 8 * num_bytes / original["num_parameters"]
         print(f"Saved {out} in {quantization}: {format_size(num_bytes)}, {bits:.2f} bits a weight")
-    result = _compare(model, out, prompts, original["weight_bytes"], threads)
+    result = _compare(str(checkpoint.folder), out, prompts, original["weight_bytes"], threads)
     if as_json:
         print(json.dumps(report | result, indent=2))
     elif "not_compared" in result:
@@ -50,16 +56,17 @@ def quantize(
         )
 
 
-def _read_prompts(model: str, text: str | None, context: int) -> list[list[int]]:
+def _read_prompts(checkpoint: "Checkpoint", text: str | None, context: int) -> list[list[int]]:
     """Before the long part, so that a bad text costs no time. There are none without a tokenizer."""
-    from sennit.checkpoint import Checkpoint
     from sennit.quantize.quality import CHUNK_TOKENS, read_sample
     from sennit.text import Tokenizer
 
-    if tokenizer := Tokenizer.load(Checkpoint.open(model).tokenizer_source):
+    if tokenizer := Tokenizer.load(checkpoint.tokenizer_source):
         return read_sample(tokenizer, text, min(CHUNK_TOKENS, context))
     if text is not None:
-        raise InvalidArgumentError(f"{model} has no tokenizer, which --text needs; leave --text out")
+        raise InvalidArgumentError(
+            f"{checkpoint.name} has no tokenizer, which --text needs; leave --text out"
+        )
     return []
 
 

@@ -1,10 +1,16 @@
 """From a model's name to its files, its loaded weights and its tokenizer."""
 
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
-from sennit.checkpoint import Checkpoint
-from sennit.load.loader import LoadedModel, load_model
+from sennit.checkpoint import Checkpoint, Config, TensorSource
+from sennit.checkpoint.quantized import SavedQuantization
+from sennit.errors import CheckpointError, InvalidArgumentError
+from sennit.load.kept import KeptWeights
+from sennit.load.loader import LoadedModel, design, load_model
+from sennit.load.progress import show_progress
 from sennit.options import EngineOptions
 from sennit.text import Tokenizer
 
@@ -13,8 +19,50 @@ def open_and_load(
     model: str | os.PathLike[str], options: EngineOptions
 ) -> tuple[Checkpoint, LoadedModel, Tokenizer | None]:
     checkpoint = Checkpoint.open(model, revision=options.revision)
-    stored = {} if options.load_format == "dummy" else checkpoint.tensors()
+    stored = {}
+    if options.load_format != "dummy":
+        refuse_rounding_again(checkpoint, options)
+        stored = checkpoint.tensors()
     with ThreadPoolExecutor(1) as executor:
         parsing = executor.submit(Tokenizer.load, checkpoint.tokenizer_source)
-        loaded = load_model(checkpoint.config, stored, options, checkpoint.identity())
+        loaded = _load_kept(checkpoint, stored, options) or _load(
+            checkpoint, checkpoint.config, stored, options
+        )
         return checkpoint, loaded, parsing.result()
+
+
+def refuse_rounding_again(checkpoint: Checkpoint, options: EngineOptions) -> None:
+    """Also for weights that no kernel format holds, which reach the loader as floats."""
+    if options.quantization and (stored := checkpoint.quantized_type()):
+        raise InvalidArgumentError(
+            f"quantization is {options.quantization!r}, but the model is already quantized to {stored}, "
+            "and is never rounded again; leave it out",
+            "quantization",
+        )
+
+
+def _load(
+    checkpoint: Checkpoint, config: Config, stored: Mapping[str, TensorSource], options: EngineOptions
+) -> LoadedModel:
+    with show_progress("Loading") as on_progress:
+        return load_model(config, stored, options, checkpoint.identity(), on_progress)
+
+
+def _load_kept(
+    checkpoint: Checkpoint, stored: Mapping[str, TensorSource], options: EngineOptions
+) -> LoadedModel | None:
+    """The first start loads from the cache too, so that no start differs from the next."""
+    config = checkpoint.config
+    if not (options.quantization and options.keep_quantized and stored) or SavedQuantization.of(config):
+        return None
+    blueprint = design(config, stored, options)
+    blueprint.limits()  # a budget that is too small is refused before the long part
+    if (kept := KeptWeights.of(checkpoint, blueprint)) is None:
+        return None
+    del blueprint
+    if (tensors := kept.read()) is None:
+        kept.write(config, stored, options)
+        tensors = kept.read()
+    with suppress(CheckpointError):  # another process may remove the entry while it is read
+        return _load(checkpoint, kept.config(config), tensors, options) if tensors else None
+    return None
