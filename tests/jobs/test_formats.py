@@ -91,6 +91,7 @@ def test_a_legacy_encoding_is_named_and_never_guessed(tmp_path):
         ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3: it has 3 cells, and the header has 2"),
         ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: a cell begins with a quote"),
         ("a.tsv", 'id\ttext\n1\t"Hi" she said\n', "line 2: a cell begins with a quote"),
+        ("a.csv", "id,text\n1,a\0\n", "line 2: it holds a NUL"),
         ("a.csv", "text,text\na,b\n", "2 columns are named text"),
         ("a.csv", "id,text\n", "no rows"),
         ("a.csv", "", "no rows"),
@@ -104,7 +105,7 @@ def test_a_legacy_encoding_is_named_and_never_guessed(tmp_path):
         ("a.json", '{\n"data": []\n}', "one JSON object"),
         ("a.json", '{"text": {"0": "a", "1": "b"}}', "orient='records'"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_an_ambiguous_file_is_refused_with_its_cause(tmp_path, name, content, cause):
     with refused(cause):
@@ -118,7 +119,13 @@ def test_a_cell_is_read_as_its_option_or_left_for_the_check(tmp_path):
         ("input_ids", "[1 2 ... 9]", "[1 2 ... 9]"),
         ("messages", repr([user("it's")]), [user("it's")]),
         ("stop", "['a', 'b']", ["a", "b"]),
-        ("stop", "['a' 'b']", "['a' 'b']"),
+        ("stop", "['a' '} {']", ["a", "} {"]),
+        ("stop", "['a' ... 'b']", "['a' ... 'b']"),
+        (
+            "messages",
+            "[{'role': 'user', 'content': 'a'}\n {'role': 'user', 'content': 'b'}]",
+            [user("a"), user("b")],
+        ),
         ("stop", "[1]", "[1]"),
         ("ignore_eos", "TRUE", True),
         ("temperature", "0,7", "0,7"),
@@ -266,8 +273,7 @@ def test_datasets_and_pandas_write_the_same_rows(tmp_path):
             data.save_to_disk(folder / name)
             data.to_parquet(folder / f"{name}.parquet")
             data.to_json(folder / f"{name}.json")
-            if rows is plain:
-                data.to_csv(folder / f"{name}.csv")
+            data.to_csv(folder / f"{name}.csv")
         frame = pd.DataFrame(rows)
         frame.to_parquet(folder / "frame.parquet")
         frame.to_feather(folder / "frame.feather")

@@ -174,6 +174,24 @@ def test_the_actor_class_runs_in_a_users_pipeline(ray, cluster, open_llm):
         assert row["threads"] == 1 and row["error"] is None
 
 
+def test_the_actor_class_takes_the_usual_shapes_without_their_padding(ray, cluster, llm):
+    from sennit.jobs.actor import EngineActor
+
+    rows = [
+        {"conversations": [{"from": "human", "value": "Hi"}], "seed": 1, "chat_template_kwargs": {"a": 1}},
+        {"conversations": [user("Hi")], "seed": None, "chat_template_kwargs": {"b": 1}},
+    ]
+    params = SamplingParams(max_tokens=5, temperature=0)
+    results = ray.data.from_items(rows, override_num_blocks=1).map_batches(
+        EngineActor,
+        fn_constructor_args=(checkpoint("llama"), params),
+        num_cpus=1,
+        compute=ray.data.ActorPoolStrategy(size=1),
+    )
+    expected = llm.chat([user("Hi")], params)[0].outputs[0].text
+    assert [(row["error"], row["generated_text"]) for row in results.take_all()] == [(None, expected)] * 2
+
+
 @pytest.fixture(scope="module")
 def client(cluster):
     from ray import serve

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -21,7 +22,7 @@ from tests.jobs.commands import (
     wait_for_rows,
     write_rows,
 )
-from tests.support.checkpoints import copy_checkpoint, edit_json, edit_weights
+from tests.support.checkpoints import checkpoint, copy_checkpoint, edit_json, edit_weights
 
 
 @pytest.fixture(params=["extract", "batch"])
@@ -145,6 +146,19 @@ def test_a_relative_model_is_found_from_a_workers_own_folder(sennit, job, source
     monkeypatch.setattr(LocalEngine, "start", start_elsewhere)
     assert sennit(*command(job, source, out, model="./tiny"))[0] == 0
     assert json.loads(manifest_of(out).read_text())["model_name"] == "./tiny"
+
+
+def test_the_digest_is_of_the_revision_that_runs(sennit, job, source, out, monkeypatch):
+    revisions = []
+
+    def fetch(name, revision, **_):
+        revisions.append(revision)
+        return Path(checkpoint("llama"))
+
+    monkeypatch.setattr("sennit.checkpoint.hub.fetch", fetch)
+    flags = ("--revision", "v2", "--cache-memory", "64MiB")
+    assert sennit(*command(job, source, out, *flags, model="owner/model"))[0] == 0
+    assert len(revisions) > 1 and set(revisions) == {"v2"}
 
 
 def test_a_job_keeps_its_instruction_set(sennit, job, source, out, monkeypatch):

@@ -66,7 +66,7 @@ def engine_settings(engine: Engine, model: str, options: Mapping[str, Any]) -> d
     return {
         "sennit": __version__,
         "fingerprint": build_fingerprint(),
-        "model": _model_digest(Checkpoint.open(model)),
+        "model": _model_digest(Checkpoint.open(model, revision=options.get("revision"))),
         **chosen,
         "dtype": engine.dtype,
         "isa": machine.isa(),

@@ -14,7 +14,7 @@ from typing import Any
 from sennit.errors import InvalidArgumentError
 from sennit.jobs.entries import Entry, Wanted, unique_names
 from sennit.jobs.shapes import is_conversation
-from sennit.jobs.text_files import NOT_TEXT, TextFile, is_text
+from sennit.jobs.text_files import TextFile, text_problem
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # a file of one column has none, so its commas are text
@@ -22,6 +22,8 @@ _HEAD_LINES = 20  # in which to look for the header
 _TEXT_KEYS = ("text", "custom_id", "id", "method", "url", "system", "guided_regex", "cache_salt")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+
+_PYTHON_STRING = re.compile(r"""('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")""")
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,8 @@ def read_sheet(file: TextFile, wanted: Wanted) -> Iterator[Entry]:
 
 def _lines(file: TextFile, source: Iterable[str]) -> Iterator[str]:
     for number, line in enumerate(source, 1):
-        if not is_text(line):
-            raise file.refuse(number, NOT_TEXT)
+        if problem := text_problem(line):
+            raise file.refuse(number, problem)
         yield line.lstrip("\ufeff") if number == 1 else line
 
 
@@ -172,9 +174,20 @@ def _literal(text: str) -> Any:
         if re.fullmatch(r"\[[0-9\s]*\]", text):  # NumPy prints no commas
             return [int(word) for word in text[1:-1].split()]
         return json.loads(text)
-    text = re.sub(r"\}\r?\n \{", "}, {", text)
+    text = _without_numpy(text)
     with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        # Python would also read ['a' 'b'], as one string, so only what it would print again is taken.
+        # Python would read far more, such as the ... of a shortened array. Only what it prints is taken.
         if repr(value := ast.literal_eval(text)) == text and isinstance(value, list | dict):
             return value
     return None
+
+
+def _without_numpy(text: str) -> str:
+    """`datasets` prints lists as NumPy's arrays of objects, with line breaks, and the outermost without commas."""
+    parts = _PYTHON_STRING.split(text)
+    for at in range(0, len(parts), 2):  # between the strings
+        code = re.sub(r"\s+", " ", parts[at])
+        code = code.replace("array(", "").replace(", dtype=object)", "")
+        code = code.replace("} {", "}, {").replace(" ]", "]")
+        parts[at] = ", " if code == " " else code
+    return "".join(parts)

@@ -20,7 +20,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 # No valid text decodes to a lone surrogate, so it marks bad bytes, and only their line fails.
 _BAD_BYTES = "\udcff"
 codecs.register_error("sennit.mark", lambda error: (_BAD_BYTES, error.end))
-NOT_TEXT = "it is not valid text; save the file as UTF-8, or pass --input-encoding, such as cp1252"
+_NOT_TEXT = "it is not valid text; save the file as UTF-8, or pass --input-encoding, such as cp1252"
 
 _CHUNK_CHARACTERS = 1 << 16
 _LONGEST_WORD = 16  # of JSON's words and escapes, which the end of a chunk may cut
@@ -59,8 +59,10 @@ class TextFile:
         return InvalidArgumentError(f"{self.path}, line {line}: {problem}")
 
 
-def is_text(text: str) -> bool:
-    return _BAD_BYTES not in text and "\0" not in text
+def text_problem(text: str) -> str | None:
+    if _BAD_BYTES in text:
+        return _NOT_TEXT
+    return "it holds a NUL character; remove that, or save the file as UTF-8" if "\0" in text else None
 
 
 def read_lines(file: TextFile) -> Iterator[Entry]:
@@ -68,8 +70,8 @@ def read_lines(file: TextFile) -> Iterator[Entry]:
     with file.open() as source:
         for number, line in enumerate(source, 1):
             text = line.removesuffix("\n").lstrip("\ufeff")  # files that were joined have several BOMs
-            if not is_text(text):
-                yield Entry(f"line {number}", problem=NOT_TEXT)
+            if problem := text_problem(text):
+                yield Entry(f"line {number}", problem=problem)
             elif text.strip():
                 yield _entry(f"line {number}", text)
 
@@ -195,5 +197,5 @@ class _JsonCursor:
             self._first_line += self._text.count("\n", 0, self._position)
             self._text, self._position = self._text[self._position :] + more, 0
             if (bad := self._text.find(_BAD_BYTES)) >= 0:
-                raise self.refuse(NOT_TEXT, bad)
+                raise self.refuse(_NOT_TEXT, bad)
         return bool(more)
