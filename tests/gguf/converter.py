@@ -23,7 +23,10 @@ def main():
         model_class.set_vocab = TextModel._set_vocab_gpt2
         model_class.get_vocab_base_pre = lambda *_: "smollm"
         model_class.no_mtp = not options.pop("mtp", False)
-        model_class(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf", eager=True, **options).write()
+        model = model_class(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf", eager=True, **options)
+        if "num_expert_group" in model.hparams:  # Kimi's spelling, which the converter misses
+            model.hparams["n_group"] = model.hparams["num_expert_group"]
+        model.write()
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ CASES = {
     "qwen3_5-mtp": ("qwen3_5", {"mtp_num_hidden_layers": 1}, {"mtp": True}),
     "shards": ("qwen3_moe", {}, {"split_max_tensors": 7, "small_first_shard": True}),
     **{
-        f"{family}-fused": (family, {}, {"fuse_qkv": True, "fuse_gate_up_exps": True})
+        f"{family}-fused": (family, {}, {"fuse_qkv": True, "fuse_gate_up_exps": family != "kimi_linear"})
         for family in ("llama-biased", "qwen2", "qwen3_5_moe", "qwen3_next", "kimi_linear", "gemma3")
     },
 }

@@ -73,11 +73,11 @@ def _listed_merges(keys: Metadata) -> list[tuple[str, str]]:
     """Each is two tokens with a space between them. The first may itself be a space."""
     if "merges" not in keys:  # a writer leaves out an empty list
         return []
-    return [
-        (merge[:cut], merge[cut + 1 :])
-        for merge in keys.strings("merges").decode()
-        if (cut := merge.find(" ", 1))
-    ]
+    merges = keys.strings("merges").decode()
+    pairs = [(merge[:cut], merge[cut + 1 :]) for merge in merges if (cut := merge.find(" ", 1)) > 0]
+    if len(pairs) < len(merges):
+        raise keys.refuse("merges", "two tokens in each")
+    return pairs
 
 
 def _scored_merges(keys: Metadata, tokens: list[str], types: NDArray[Any]) -> list[tuple[str, str]]:

@@ -44,7 +44,7 @@ def _llama4(model: ModelKeys) -> Settings:
             layer_types = ["chunked_attention" if rotated else "full_attention" for rotated in is_rotated]
     step = keys.integer("interleave_moe_layer_step", minimum=0)
     return settings | {
-        "intermediate_size": model.uniform("expert_feed_forward_length"),
+        "intermediate_size": model.expert_width(),
         "intermediate_size_mlp": settings["intermediate_size"],
         "moe_layers": list(range(step - 1, model.num_layers, step)) if step else [],
         "attention_chunk_size": chunk or None,
@@ -59,7 +59,7 @@ def _qwen_experts(model: ModelKeys) -> Settings:
     settings, sparse = model.experts(), model.layers_with("ffn_gate_inp.weight")
     return settings | {
         "num_experts": settings["num_local_experts"],
-        "moe_intermediate_size": model.uniform("expert_feed_forward_length"),
+        "moe_intermediate_size": model.expert_width(),
         "norm_topk_prob": model.keys.flag("expert_weights_norm", default=True),
         "mlp_only_layers": sorted(set(range(model.num_layers)).difference(sparse)),
     }
@@ -125,7 +125,7 @@ def _gemma3(model: ModelKeys) -> Settings:
 
 
 def _phi2(model: ModelKeys) -> Settings:
-    epsilon = model.keys.number("attention.layer_norm_epsilon")
+    epsilon = model.keys.positive("attention.layer_norm_epsilon")
     has_head_norms = model.has("attn_q_norm.weight")
     return (
         model.common("phi")
@@ -145,7 +145,7 @@ def _gpt2(model: ModelKeys) -> Settings:
     return settings | {
         "head_dim": model.head_dim,
         "n_inner": settings["intermediate_size"],
-        "layer_norm_epsilon": model.keys.number("attention.layer_norm_epsilon"),
+        "layer_norm_epsilon": model.keys.positive("attention.layer_norm_epsilon"),
     }
 
 
@@ -206,7 +206,7 @@ def _kimi_linear(model: ModelKeys) -> Settings:
         "qk_nope_head_dim": keys.integer("attention.key_length_mla", minimum=shared_dim + 1) - shared_dim,
         "v_head_dim": keys.integer("attention.value_length_mla"),
         "first_k_dense_replace": keys.integer("leading_dense_block_count", 0, minimum=0),
-        "moe_intermediate_size": model.uniform("expert_feed_forward_length"),
+        "moe_intermediate_size": model.expert_width(),
         "n_shared_experts": keys.integer("expert_shared_count"),
         "n_group": keys.integer("expert_group_count", 0, minimum=0) or 1,
         "topk_group": keys.integer("expert_group_used_count", 0, minimum=0) or 1,

@@ -41,6 +41,14 @@ class Strings:
 
     def decode(self) -> list[str]:
         """Bytes that aren't UTF-8 become U+FFFD."""
+        # Cutting one long text is twice as fast as decoding each string. Each length becomes a NUL to cut at.
+        content, is_kept = np.frombuffer(self.stored, np.uint8).copy(), np.ones(len(self.stored), bool)
+        content[self.starts] = 0
+        for offset in range(1, _LENGTH_BYTES):
+            is_kept[self.starts + offset] = False
+        texts = content[is_kept].tobytes().decode(errors="replace").split("\0")[1:]
+        if len(texts) == len(self):  # so no string has a NUL of its own
+            return texts
         stored, starts = self.stored, self.starts.tolist()
         return [
             stored[start + _LENGTH_BYTES : end].decode(errors="replace")
@@ -106,6 +114,11 @@ class Metadata:
     def number(self, key: str, default: Default) -> float | Default: ...
     def number(self, key: str, default: Any = _REQUIRED) -> Any:
         return self._get(key, default, "a number", lambda v: type(v) in (int, float) and math.isfinite(v))
+
+    def positive(self, key: str) -> float:
+        if (value := self.number(key)) <= 0:
+            raise self.refuse(key, "a positive number")
+        return value
 
     def flag(self, key: str, *, default: bool) -> bool:
         return bool(self._get(key, default, "true or false", lambda value: isinstance(value, bool)))

@@ -11,35 +11,55 @@ from sennit.errors import CheckpointError
 Settings = dict[str, Any]  # in the spelling of config.json
 
 SOFTMAX, SIGMOID = 1, 2  # values of expert_gating_func
-_EMBEDDING = "token_embd.weight"
+_MAX_LAYERS = 512  # as in llama.cpp
+_MAX_HEAD_DIM = 4096  # Kimi's key is its whole latent
+_EMBEDDING, _ROUTER = "token_embd.weight", "ffn_gate_inp.weight"
 
 
 class ModelKeys:
     def __init__(self, header: Header, architecture: str) -> None:
         self.keys = keys = header.metadata.section(architecture)
         self.tensors: Mapping[str, StoredTensor] = header.tensors
+        if _EMBEDDING not in self.tensors:
+            raise CheckpointError(f"{keys.name} has no tensor {_EMBEDDING}; expected a whole model.")
         # Layers that draft tokens come last, and are counted as blocks.
         self.num_blocks = keys.integer("block_count")
         self.num_layers = self.num_blocks - keys.integer("nextn_predict_layers", 0, minimum=0)
+        if not 0 < self.num_layers <= _MAX_LAYERS:
+            raise keys.refuse("block_count", f"1 to {_MAX_LAYERS} layers")
         if self.num_layers < self.num_blocks and not self.has("attn_norm.weight"):
             raise CheckpointError(
                 f"{keys.name} is a draft head (MTP) without its model. Pass the model's file."
             )
-        if not 0 < self.num_layers <= len(self.tensors):
-            raise keys.refuse("block_count", f"as many layers as its {len(self.tensors)} tensors belong to")
-        self.hidden_size = keys.integer("embedding_length")
+        self.hidden_size = self.size_of(_EMBEDDING, -1, "embedding_length")
         self.num_heads = self.uniform("attention.head_count")
         if not self.num_heads:
             raise keys.refuse("attention.head_count", "a positive integer")
         self.head_dim = keys.integer("attention.key_length", max(self.hidden_size // self.num_heads, 1))
+        if self.head_dim > _MAX_HEAD_DIM:
+            raise keys.refuse("attention.key_length", f"heads of at most {_MAX_HEAD_DIM} channels")
+
+    def size_of(self, tensor: str, axis: int, key: str) -> int:
+        """A count that sizes a tensor, checked before anything is built for it."""
+        size = self.tensors[tensor].shape[axis]
+        if self.uniform(key) != size:
+            raise self.keys.refuse(key, f"{size}, as in the tensor {tensor}")
+        return size
+
+    def width(self, down_projection: str, key: str) -> int | None:
+        """Of the layers that have this tensor, if any has."""
+        if layers := self.layers_with(down_projection):
+            return self.size_of(f"blk.{layers[0]}.{down_projection}", -1, key)
+        return self.uniform(key) or None
+
+    def expert_width(self) -> int | None:
+        return self.width("ffn_down_exps.weight", "expert_feed_forward_length")
 
     def layers_with(self, tensor: str) -> list[int]:
         return [index for index in range(self.num_layers) if f"blk.{index}.{tensor}" in self.tensors]
 
-    def has(self, *tensors: str) -> bool:
-        """Whether a layer has one of these. No model has more layers than tensors."""
-        layers = range(min(self.num_layers, len(self.tensors)))
-        return any(f"blk.{index}.{tensor}" in self.tensors for index in layers for tensor in tensors)
+    def has(self, tensor: str) -> bool:
+        return bool(self.layers_with(tensor))
 
     def per_layer(self, key: str, default: int = 0) -> list[int]:
         """A count or a flag that is given once, or for each layer."""
@@ -72,8 +92,6 @@ class ModelKeys:
 
     def common(self, model_type: str) -> Settings:
         keys = self.keys
-        if _EMBEDDING not in self.tensors:
-            raise CheckpointError(f"{keys.name} has no tensor {_EMBEDDING}; expected a whole model.")
         keys.require("attention.causal", True)
         keys.require("embedding_length_out", self.hidden_size)
         # The first counts a padded vocabulary. The others concern embeddings and images, or are never read.
@@ -83,7 +101,8 @@ class ModelKeys:
             "model_type": model_type,
             "vocab_size": self.tensors[_EMBEDDING].shape[0],
             "hidden_size": self.hidden_size,
-            "intermediate_size": self.uniform("feed_forward_length") or None,
+            "intermediate_size": self.uniform("feed_forward_length")
+            or self.width("ffn_down.weight", "feed_forward_length"),
             "num_hidden_layers": self.num_layers,
             "num_attention_heads": self.num_heads,
             "num_key_value_heads": self.uniform("attention.head_count_kv", self.num_heads) or self.num_heads,
@@ -95,7 +114,7 @@ class ModelKeys:
 
     def rms(self) -> Settings:
         self.keys.skip("attention.layer_norm_epsilon")  # copied from configs that have both
-        return {"rms_norm_eps": self.keys.number("attention.layer_norm_rms_epsilon")}
+        return {"rms_norm_eps": self.keys.positive("attention.layer_norm_rms_epsilon")}
 
     def rotated_heads(self) -> Settings:
         self.keys.require("attention.value_length", self.head_dim)
@@ -113,10 +132,14 @@ class ModelKeys:
 
     def experts(self, gating: int = SOFTMAX) -> Settings:
         self.keys.require("expert_gating_func", 0, gating)
-        return {
-            "num_local_experts": self.keys.integer("expert_count", 0, minimum=0),
-            "num_experts_per_tok": self.uniform("expert_used_count"),
-        }
+        count, used = self.keys.integer("expert_count", 0, minimum=0), self.uniform("expert_used_count")
+        if count or self.has(_ROUTER):
+            if not (layers := self.layers_with(_ROUTER)):
+                raise self.keys.refuse("expert_count", "0, since no layer has a router")
+            self.size_of(f"blk.{layers[0]}.{_ROUTER}", 0, "expert_count")
+            if not 0 < used <= count:
+                raise self.keys.refuse("expert_used_count", f"1 to {count}")
+        return {"num_local_experts": count, "num_experts_per_tok": used}
 
     def refuse_unread(self) -> None:
         """Any key of the architecture may change the result, so none is passed over."""
