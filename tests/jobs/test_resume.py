@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from sennit.jobs.run import LocalEngine
+from sennit.jobs.worker import locate
 from sennit.machine import available_isas, isa
 from tests.jobs.commands import (
     command,
@@ -146,6 +147,21 @@ def test_a_relative_model_is_found_from_a_workers_own_folder(sennit, job, source
     monkeypatch.setattr(LocalEngine, "start", start_elsewhere)
     assert sennit(*command(job, source, out, model="./tiny"))[0] == 0
     assert json.loads(manifest_of(out).read_text())["model_name"] == "./tiny"
+
+
+def test_a_model_of_one_file_is_known_by_its_contents(sennit, job, source, out, tmp_path, monkeypatch):
+    from tests.gguf.files import write
+
+    write(tmp_path / "a.gguf")
+    monkeypatch.chdir(tmp_path)
+    assert locate("a.gguf") == str(tmp_path / "a.gguf")
+    assert sennit(*command(job, source, out, model="a.gguf"))[0] == 0
+    whole = contents(out)
+    forget_some(out)
+    other = write(tmp_path / "b.gguf", keys={"attention.layer_norm_rms_epsilon": 1e-3})
+    assert "another model" in sennit(*command(job, source, out, model=other))[1][0]
+    renamed = (tmp_path / "a.gguf").rename(tmp_path / "renamed")
+    assert sennit(*command(job, source, out, model=renamed))[0] == 0 and contents(out) == whole
 
 
 def test_the_digest_is_of_the_revision_that_runs(sennit, job, source, out, monkeypatch):
