@@ -21,6 +21,7 @@ from sennit.checkpoint import Checkpoint
 from sennit.checkpoint.variants import choose_gguf
 from sennit.errors import InvalidArgumentError
 from tests.checkpoint.quantizers import compressed
+from tests.support.checkpoints import checkpoint
 
 COMMIT = "1" * 40
 NEEDED = {
@@ -307,3 +308,14 @@ def test_info_downloads_only_the_headers_of_quantized_models(hub, tmp_path):
     assert (integers["type"], integers["file_bytes"]) == ("compressed-tensors int8", 640 * 66)
     assert hub.downloads == ["config.json"]
     assert 8 << 20 < sum(hub.spans) < (8 << 20) + 1000
+
+
+@pytest.mark.slow
+def test_a_model_that_transformers_itself_downloaded_runs_offline(hub):
+    hub.files = {path.name: path.read_bytes() for path in checkpoint().iterdir()}
+    hub.files["chat_template.json"] = b'{"chat_template": "x"}'
+    fill = "from transformers import AutoModelForCausalLM as M, AutoTokenizer as T; "
+    assert hub.run(fill + "print(all(each.from_pretrained('owner/model') for each in (M, T)))") == "True"
+    assert "model.safetensors" in hub.downloads and "chat_template.json" not in hub.downloads
+    run = "import sennit; print(len(sennit.LLM('owner/model', threads=1).generate('a')))"
+    assert hub.run(run, HF_HUB_OFFLINE="1") == "1"

@@ -14,9 +14,9 @@ from sennit import LLM
 from sennit.checkpoint import Checkpoint, weights
 from sennit.checkpoint.tensor import QuantizedSource
 from sennit.info import describe
-from sennit.quantize import save_quantized
+from sennit.quantize import measure_agreement, save_quantized
 from tests.checkpoint import quantizers as q
-from tests.support.checkpoints import edit_json, edit_weights, random_model, save
+from tests.support.checkpoints import copy_checkpoint, edit_json, edit_weights, random_model, save
 from tests.support.errors import refused
 from tests.support.logprobs import TOLERANCE, random_tokens, reference_score, score
 
@@ -262,3 +262,28 @@ def test_a_damaged_matrix_is_named(case, part, change, cause, folder):
     edit_weights(folder, damage)
     with refused(f"(?=.*k_proj).*{cause}"):
         LLM(folder, threads=1)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen3_next", "kimi_linear", "phi3"])
+def test_experts_hybrids_and_fused_projections_stay_quantized(name, tmp_path, open_llm):
+    """The sizes are odd, and each is compared with a folder that has the same weights in floats."""
+    quantized, floats = (copy_checkpoint(tmp_path / each, name) for each in ("quantized", "floats"))
+    expected = q.quantize_folder(quantized, q.compressed(num_bits=4), partial(q.packed, group=None))
+    edit_weights(
+        floats, lambda tensors: tensors | {k: torch.from_numpy(v).contiguous() for k, v in expected.items()}
+    )
+    llm = open_llm(quantized, dtype="float32")
+    assert llm.quantization == "int4"
+    [result] = measure_agreement(open_llm(floats), [llm], [TOKENS])
+    assert 0 < result.mean_kl < 5e-3
+
+
+def test_gptq_packs_gpt2s_matrices_the_other_way_round(folder):
+    parts, expected = q.gptq(np.random.default_rng(0), (96, 64))
+    save_file(
+        {f"h.0.attn.c_attn.{k}": v.contiguous() for k, v in parts.items()}, folder / "model.safetensors"
+    )
+    edit_json(folder / "config.json", model_type="gpt2", quantization_config=GPTQ)
+    np.testing.assert_array_equal(
+        Checkpoint.open(folder).tensors()["h.0.attn.c_attn.weight"].read(), expected.T
+    )

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import tempfile
+from pathlib import Path
 
 from sennit import validation as check
 from sennit.checkpoint import Checkpoint, listing, read_json
@@ -41,8 +43,13 @@ def save_quantized(
 
 
 def open_original(model: str | os.PathLike[str], revision: str | None) -> Checkpoint:
-    """A model that can be saved: safetensors in floats, FP8 included."""
-    checkpoint = Checkpoint.open(model, revision=revision)
+    """A model that can be saved: safetensors in floats, FP8 included. Others are refused before they are downloaded."""
+    with tempfile.TemporaryDirectory(prefix="sennit-headers-") as scratch:
+        _check_original(Checkpoint.open_headers(model, Path(scratch), revision=revision))
+    return Checkpoint.open(model, revision=revision)
+
+
+def _check_original(checkpoint: Checkpoint) -> None:
     reader = checkpoint.reader
     if (
         stored := reader.saved.quantization
@@ -55,5 +62,5 @@ def open_original(model: str | os.PathLike[str], revision: str | None) -> Checkp
     elif not isinstance(reader, SafetensorsReader):
         found = "a GGUF file; expected safetensors. Run it with --quantization, or use the original model"
     else:
-        return checkpoint
+        return
     raise CheckpointError(f"{checkpoint.name} is {found}.")
