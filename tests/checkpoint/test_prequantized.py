@@ -272,6 +272,10 @@ def test_experts_hybrids_and_fused_projections_stay_quantized(name, tmp_path, op
     edit_weights(
         floats, lambda tensors: tensors | {k: torch.from_numpy(v).contiguous() for k, v in expected.items()}
     )
+    # Every token goes to every expert, since rounding the activations may tip a close choice among them.
+    if count := json.loads((floats / "config.json").read_text()).get("num_experts"):
+        for each in (quantized, floats):
+            edit_json(each / "config.json", num_experts_per_tok=count, num_experts_per_token=count)
     llm = open_llm(quantized, dtype="float32")
     assert llm.quantization == "int4"
     [result] = measure_agreement(open_llm(floats), [llm], [TOKENS])
