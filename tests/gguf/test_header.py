@@ -5,6 +5,7 @@ import time
 import tracemalloc
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -165,6 +166,19 @@ def test_half_floats_keep_their_type(tmp_path, name, atol):
     source = read(write(tmp_path / "a", tensors=tensors)).tensors()["model.layers.0.self_attn.v_proj.weight"]
     assert source.dtype.itemsize == 2
     np.testing.assert_allclose(to_float32(source.read()), original, rtol=0, atol=atol)
+
+
+def test_fp8_widens_with_its_scale(tmp_path):
+    """The gguf package lacks the type, so the bytes are written as I8 and the type is then changed."""
+    name, tensors = "blk.0.attn_v.weight", llama_tensors()
+    values = (tensors[name] * 100).astype(ml_dtypes.float8_e4m3fn)
+    path = write(
+        tmp_path / "a",
+        tensors=tensors | {name: values.view(np.int8), "blk.0.attn_v.scale": np.float32([0.25])},
+    )
+    patch(path, name, TYPE, "I", 43)
+    source = read(path).tensors()["model.layers.0.self_attn.v_proj.weight"]
+    np.testing.assert_array_equal(source.read(3, 20), values[3:20].astype(np.float32) * 0.25)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """The types that a GGUF file stores tensors in, and reading a tensor of each."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from sennit.checkpoint.prequantized.numbers import of_rows, widen
 from sennit.checkpoint.tensor import QuantizedSource, TensorSource, to_float32
-from sennit.checkpoint.weights import read_elements
+from sennit.checkpoint.weights import E4M3, read_elements
 from sennit.errors import CheckpointError
 from sennit.program.formats import BFLOAT16, GGML_TYPES, Array, Blocks, Encoding
 
@@ -31,6 +32,7 @@ TYPES = {
     0: StoredType("F32", 1, 4, _FLOAT32),
     1: StoredType("F16", 1, 2, np.dtype(np.float16)),
     30: StoredType("BF16", 1, 2, BFLOAT16),
+    43: StoredType("F8_E4M3", 1, 1, E4M3),
     **{kind.id: StoredType(name, kind.block_inputs, kind.block_bytes) for name, kind in GGML_TYPES.items()},
 }
 
@@ -55,6 +57,8 @@ class StoredTensor:
         return self.num_rows * self.row_bytes
 
     def source(self) -> TensorSource:
+        if self.type.dtype == E4M3:
+            return self._computed(lambda first, end: widen(self._read_rows(first, end).view(E4M3)))
         if (dtype := self.type.dtype) is not None:
             return TensorSource(self.shape, dtype, partial(read_elements, self.path, self.start, dtype))
         return QuantizedSource.of_blocks(
@@ -64,7 +68,7 @@ class StoredTensor:
     def scaled_source(self, scales: "StoredTensor") -> TensorSource:
         """With a factor for each of its matrices. Only NVFP4's blocks have a place for it."""
         read_scales = cache(lambda: to_float32(scales.source().read()).reshape(-1, 1))
-        plain, (height, inputs) = self.source().reshape((-1, self.shape[-1])), self.shape[-2:]
+        plain, height = self.source().reshape((-1, self.shape[-1])), self.shape[-2]
 
         def factors(first: int, end: int) -> Array:
             return read_scales()[np.arange(first, end) // height]
@@ -72,13 +76,12 @@ class StoredTensor:
         def fetch_blocks(first: int, end: int) -> Blocks:
             return Blocks(self._read_rows(first, end), factors(first, end))
 
-        def fetch(first: int, count: int) -> Array:
-            span = first // inputs, -(-(first + count) // inputs)
-            return (to_float32(plain.read(*span)) * factors(*span)).reshape(-1)[first % inputs :][:count]
-
         if self.type.name == "NVFP4":
             return QuantizedSource.of_blocks(self.shape, Encoding.ggml("NVFP4"), fetch_blocks)
-        return TensorSource(self.shape, _FLOAT32, fetch)
+        return self._computed(lambda first, end: to_float32(plain.read(first, end)) * factors(first, end))
+
+    def _computed(self, read_rows: Callable[[int, int], Array]) -> TensorSource:
+        return of_rows((self.num_rows, self.shape[-1]), read_rows).reshape(self.shape)
 
     def _read_rows(self, first: int, end: int) -> Array:
         width = self.row_bytes
