@@ -151,6 +151,10 @@ def test_a_file_may_have_no_tokenizer(file):
         ({"bos_token_id": 1.5}, "bos_token_id' is 1.5"),
         ({"normalizer.lowercase": True}, "lowercase' is True"),
         (SCORED | {"remove_extra_whitespaces": True}, "remove_extra_whitespaces' is True"),
+        (
+            SCORED | {"tokens": [*list(PIECES)[:-3], "a" * 10**6, "cc", "<|end|>"]},
+            "a token has 1,000,000 characters",
+        ),
         (SCORED | {"scores": None}, "has no tokenizer.ggml.scores"),
     ],
 )

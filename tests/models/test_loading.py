@@ -96,7 +96,7 @@ def test_stored_rotary_frequencies_are_left_aside(tmp_path):
         ({"attention_bias": True}, "missing.*bias"),
         ({"vocab_size": 300}, "shape"),
         ({"tie_word_embeddings": True}, "differs from the embedding"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantiz"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantized with bitsandbytes"),
     ],
     ids=str,
 )

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 SPACE = "\u2581"
+_MAX_TOKEN_CHARACTERS = 1024  # finding a token's merges takes the square of its length
 
 
 class TokenType(IntEnum):
@@ -26,9 +27,12 @@ class TokenType(IntEnum):
 def scored_merges(tokens: list[str], scores: NDArray[Any], types: NDArray[Any]) -> list[tuple[str, str]]:
     """Any two neighbours that spell a normal token may join, the best score first."""
     order, known = np.argsort(-scores.astype(np.float64), kind="stable"), set(tokens)
+    ranked = [tokens[index] for index in order[types[order] == TokenType.normal].tolist()]
+    if (longest := max(map(len, ranked), default=0)) > _MAX_TOKEN_CHARACTERS:
+        raise ValueError(f"a token has {longest:,} characters, and the limit is {_MAX_TOKEN_CHARACTERS:,}")
     return [
         (left, right)
-        for token in map(tokens.__getitem__, order[types[order] == TokenType.normal].tolist())
+        for token in ranked
         for cut in range(len(token) - 1, 0, -1)
         if (left := token[:cut]) in known and (right := token[cut:]) in known
     ]
