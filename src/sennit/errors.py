@@ -17,6 +17,17 @@ class PromptTooLongError(InvalidArgumentError):
     """A prompt that doesn't fit the context or the cache."""
 
 
+class ConstraintError(InvalidArgumentError):
+    """A schema, pattern or grammar that can't be enforced."""
+
+    def __init__(self, argument: str, cause: str, is_limit: bool = False) -> None:
+        super().__init__(f"{argument} can't be enforced: {cause}", argument)
+        self.cause, self.is_limit = cause, is_limit
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.argument, self.cause, self.is_limit)
+
+
 class CheckpointError(SennitError, ValueError):
     """A model that can't be found, can't be read, or can't be computed correctly."""
 

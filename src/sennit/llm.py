@@ -167,12 +167,14 @@ class LLM:
         self.close()
 
     def _run(self, prompts: list[Prompt], params: Params) -> list[RequestOutput]:
-        each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(prompts)
-        if len(each) != len(prompts):
+        if not isinstance(params, list | tuple):
+            requests = list(self.engine.intake.requests(prompts, params))
+        elif len(params) == len(prompts):
+            requests = [self.engine.prepare(*pair) for pair in zip(prompts, params, strict=True)]
+        else:
             raise check.refuse(
                 "sampling_params", params, f"one SamplingParams, or one for each of {len(prompts)} prompts"
             )
-        requests = [self.engine.prepare(*pair) for pair in zip(prompts, each, strict=True)]
         with self._submitted(requests):
             return [request.future.result() for request in requests]
 

@@ -1,5 +1,6 @@
 """The cores and memory that this process may really use."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -49,8 +50,17 @@ def available_memory(root: Path = Path("/")) -> int:
         os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if kibibytes is None else kibibytes * 1024
     ]
     for folder in _cgroup_folders(root, "memory"):
-        limit = (_read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")).strip()
-        if limit.isdecimal():
-            usage = _read(folder / "memory.stat")
-            limits.append(int(limit) - (_field(usage, "anon") or _field(usage, "total_rss") or 0))
+        usage = _read(folder / "memory.stat")
+        # Shared memory is listed as file cache, but can't be dropped. The totals are version 1's.
+        names = ("total_rss", "total_shmem") if "total_rss" in usage else ("anon", "shmem")
+        used = sum(_field(usage, name) or 0 for name in names)
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            if (limit := _read(folder / name).strip()).isdecimal():
+                limits.append(int(limit) - used)
     return max(min(limits), 0)
+
+
+@functools.cache
+def huge_page_bytes(root: Path = Path("/")) -> int:
+    """The size of a transparent huge page, or 0 if there are none."""
+    return int(_read(root / "sys/kernel/mm/transparent_hugepage/hpage_pmd_size") or 0)

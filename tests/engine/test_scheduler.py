@@ -12,7 +12,8 @@ from sennit.backends.cpu import CpuBackend
 from sennit.cache.manager import CacheManager
 from sennit.cache.specs import CacheLayout, PagedSpec
 from sennit.engine.core import EngineCore
-from sennit.engine.request import Prompt, Request
+from sennit.engine.queue import Share
+from sennit.engine.request import Prompt, Request, Sequence
 from sennit.options import EngineOptions
 from sennit.program.limits import PAGE_TOKENS, count_pages
 from sennit.program.step import Status, StepResult
@@ -157,6 +158,74 @@ def test_a_common_prefix_is_computed_once(num_requests, n):
     for last in range(num_requests):
         add(core, [*range(100), last], n=n, max_tokens=1)
     assert sum(end - start for step in drain(core) for _, start, end in step) == 100 + 4
+
+
+def add_together(core, prompts, **params):
+    requests = [new_request(tokens, SamplingParams(**params)) for tokens in prompts]
+    share = Share(requests)
+    for request in requests:
+        core.add(request, share)
+    return requests
+
+
+def count_steps_until(core, is_done):
+    for count in range(2000):
+        if is_done():
+            return count
+        core.step()
+    raise AssertionError("it never happened")
+
+
+CROWDS = {
+    "samples": lambda core: add(core, [1], n=64, max_tokens=200),
+    "prompts": lambda core: add_together(core, [[token] * 40 for token in range(64)], max_tokens=200),
+    "calls": lambda core: [add(core, [token], max_tokens=200) for token in range(64)],
+    "long prompts": lambda core: [add(core, [token] * 500, max_tokens=200) for token in range(64)],
+}
+
+
+@pytest.mark.parametrize("num_pages", [44, 1000], ids=["memory is full", "seats are full"])
+@pytest.mark.parametrize("crowd", CROWDS)
+def test_a_brief_request_passes_any_crowd(crowd, num_pages):
+    core = simulated_core(num_pages, max_num_seqs=32, max_num_batched_tokens=64)
+    CROWDS[crowd](core)
+    for _ in range(30):
+        core.step()
+    assert core.scheduler.waiting
+    assert count_steps_until(core, add(core, range(100, 130), max_tokens=1).future.done) <= 2
+
+
+@pytest.mark.parametrize("crowd", ["samples", "prompts"])
+def test_two_large_calls_get_equal_seats(crowd):
+    core = simulated_core(1000, max_num_seqs=16)
+    CROWDS[crowd](core)
+    count_steps_until(core, lambda: len(core.scheduler.running) == 16)
+    second = add(core, [200], n=64, max_tokens=200)
+    for _ in range(10):
+        core.step()
+    assert second.share.num_running == 8 and len(core.scheduler.running) == 16
+    assert core.scheduler.num_preemptions == 8
+
+
+def test_a_flood_of_brief_requests_stops_nobody():
+    core = simulated_core(max_num_seqs=4)
+    long = [add(core, [token], max_tokens=40) for token in range(6)]
+
+    def flood():
+        for _ in range(2):
+            add(core, [99], max_tokens=8)
+        return all(request.future.done() for request in long)
+
+    assert count_steps_until(core, flood) < 6 * 40
+
+
+def test_an_abort_looks_at_no_other_sequence(monkeypatch):
+    core, comparisons = simulated_core(), []
+    monkeypatch.setattr(Sequence, "__eq__", lambda self, other: comparisons.append(self) or self is other)
+    requests = [add(core, [1]) for _ in range(200)]
+    for request in reversed(requests):
+        core.abort(request)
+    assert not comparisons and not core.has_work
 
 
 def test_an_aborted_prefill_keeps_what_it_computed():

@@ -122,3 +122,41 @@ def test_generation_kwargs_apply_or_are_refused(make_trainer):
         func(TEXTS, trainer)
     with refused("use cache_memory"):
         trl_rollout_func(gpu_memory_utilization=0.3)
+
+
+def test_turns_after_a_tools_result_are_sampled_with_logprobs(make_trainer, monkeypatch):
+    from trl.trainer import grpo_trainer
+
+    def add(a: int) -> int:
+        """Adds one.
+
+        Args:
+            a: A number.
+        """
+        return a + 1
+
+    func, turns = trl_rollout_func(threads=1), []
+    trainer, complete = make_trainer(func, CHATS), Rollout.complete
+    # The tiny model calls no tool by itself, so each of its first turns is read as a call.
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    trainer.tools, trainer._tokenizer.response_schema = [add], {}
+    trainer.max_completion_length, trainer.args.generation_kwargs = 100, {"max_new_tokens": 3}
+    trainer._sync_tool_dicts, trainer._async_tool_dicts = [{"add": add}] * 8, [{}] * 8
+
+    def parse(*_, **__):
+        return {"role": "assistant", "content": "", **({"tool_calls": [call]} if len(turns) % 2 else {})}
+
+    def watched(self, prompt_ids, settings):
+        turns.append((prompt_ids, completions := complete(self, prompt_ids, settings)))
+        assert_logprobs_match(
+            trainer.model, prompt_ids[0], completions[0].token_ids, completions[0].logprobs, temperature=0.9
+        )
+        return completions
+
+    monkeypatch.setattr(grpo_trainer, "parse_response", parse)
+    monkeypatch.setattr(trainer, "_get_tool_suffix_ids", lambda *_, **__: list(b" = 2"))
+    monkeypatch.setattr(Rollout, "complete", watched)
+    trainer.train()
+    assert len(turns) == 6 and all(
+        bytes(ids[-4:]) == b" = 2" for prompts, _ in turns[1::2] for ids in prompts
+    )

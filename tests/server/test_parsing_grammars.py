@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from sennit import LLM, SamplingParams, StructuredOutputsParams
-from sennit.engine.structured import Grammars
+from sennit.engine.grammars import Grammars
 from sennit.server.parsing import ReplyFormat
 from sennit.text import Tokenizer
 from tests.support.checkpoints import TRAINED_MODEL, copy_checkpoint
@@ -58,7 +58,7 @@ class Model:
 
     def allows(self, params, *pieces):
         """Whether the pieces, each encoded alone, are a whole reply."""
-        constraint = self._grammars.compile(params, self.tokenizer)
+        constraint = self._grammars.compile(params, self.tokenizer).copy()
         for token in [*(t for piece in pieces for t in self.tokenizer.encode(piece, False)), EOS]:
             if not constraint.allowed()[0, token // 32] >> (token % 32) & 1:
                 return False

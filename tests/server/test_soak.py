@@ -1,11 +1,21 @@
 import asyncio
+import itertools
+import json
+import multiprocessing
 import random
+import re
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import httpx
 import pytest
 
-from tests.server.harness import CHAT, COMPLETIONS, Server, events, strict_json
+from tests.server.harness import CHAT, COMPLETIONS, HELLO, Server, events, strict_json
+from tests.support import worst
+from tests.support.checkpoints import copy_checkpoint, edit_json
 from tests.support.families import VOCAB_SIZE
 
 NUM_ROUNDS, ROUND_REQUESTS, NUM_CLIENTS = 8, 250, 24
@@ -79,3 +89,146 @@ def test_a_soak_under_a_tight_budget_leaks_nothing(hybrid_folder):
     assert all(counts.values())
     assert not [name for name in metrics if name.startswith("responses_total:5")]
     assert resident[-1] - resident[1] < 8
+
+
+BUDGET_MIB, CONTEXT, ROUND_SECONDS, NUM_CONNECTIONS = 64, 4096, 4, 8
+LONG = {"max_tokens": CONTEXT // 2, "ignore_eos": True}
+BODY_CHARACTERS = (16 << 20) - 1000
+# By name, a route and the body for each serial number. A number in a constraint keeps it out of the cache.
+WORST = {
+    "all the samples": (COMPLETIONS, lambda _: {"prompt": "a", "n": 4096, **LONG}),
+    "all the prompts": (
+        COMPLETIONS,
+        lambda i: {"prompt": [f"{i} {j} ".ljust(120) for j in range(4096)], **LONG},
+    ),
+    "all the seats": (COMPLETIONS, lambda _: {"prompt": "a", "n": 64, "stream": True, **LONG}),
+    "long prompts": (COMPLETIONS, lambda i: {"prompt": [f"{i} {j}".ljust(CONTEXT - 9) for j in range(100)]}),
+    "stops": (
+        COMPLETIONS,
+        lambda _: {"prompt": "a", "n": 64, "stop": worst.STOPS, "logit_bias": {"97": 100}, **LONG},
+    ),
+    "logprobs": (
+        CHAT,
+        lambda _: {
+            "messages": HELLO,
+            "n": 4,
+            "max_tokens": 300,
+            "ignore_eos": True,
+            "logprobs": True,
+            "top_logprobs": 128,
+        },
+    ),
+    "scoring": (COMPLETIONS, lambda i: {"prompt": f"{i}".ljust(CONTEXT - 9), "echo": True, "logprobs": 128}),
+    "hidden states": (
+        COMPLETIONS,
+        lambda i: {"prompt": f"{i}".ljust(CONTEXT - 20), "n": 8, "hidden_states": {"layers": [0, 1, -1]}},
+    ),
+    "new schemas": (
+        CHAT,
+        lambda i: {"messages": HELLO, "n": 64, "guided_json": worst.optional_properties(1100, f"p{i}_")},
+    ),
+    "new regexes": (
+        COMPLETIONS,
+        lambda i: {"prompt": "a", "n": 64, "guided_regex": f"[a-z]*a[a-z]{{200}}{i}", "max_tokens": 2000},
+    ),
+    "new grammars": (
+        COMPLETIONS,
+        lambda i: {
+            "prompt": "a",
+            "n": 64,
+            "structured_outputs": {"grammar": f'start: x "{i}"\nx: x x | x x x | /[a-z]/'},
+            "max_tokens": 2000,
+        },
+    ),
+    "tokenizing": ("/tokenize", lambda _: {"prompt": "a," * 65_000, "return_token_strs": True}),
+}
+PAST_A_LIMIT = {
+    "a long prompt": (COMPLETIONS, lambda _: {"prompt": "a," * (BODY_CHARACTERS // 2)}),
+    "a long chat": (CHAT, lambda _: {"messages": [{"role": "user", "content": "<s>" * 300}] * 1000}),
+    "long text": ("/tokenize", lambda _: {"prompt": "a," * (BODY_CHARACTERS // 2)}),
+    "many values": (COMPLETIONS, lambda _: {"prompt": [[]] * (BODY_CHARACTERS // 4)}),
+    "many ids": (COMPLETIONS, lambda _: {"prompt": [300] * 500_000}),
+    "a deep schema": (
+        CHAT,
+        lambda i: {"messages": HELLO, "guided_json": worst.chain_of_references(2000 + i)},
+    ),
+    "a slow schema": (
+        CHAT,
+        lambda i: {"messages": HELLO, "guided_json": worst.optional_properties(4000, f"p{i}_")},
+    ),
+}
+
+
+def peak_mib(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
+
+
+def pester(server, path, make_body, serials, deadline, statuses):
+    """Sends one request after another, reads each reply, and leaves at the deadline."""
+    while time.monotonic() < deadline:
+        with suppress(OSError), server.send(path, **make_body(next(serials))) as connection:
+            connection.settimeout(max(deadline - time.monotonic(), 0.01))
+            statuses[int(connection.recv(12)[9:] or 0)] += 1
+            connection.settimeout(0.2)
+            while time.monotonic() < deadline and connection.recv(1 << 20):
+                pass
+
+
+def flood(server, path, make_body, serials):
+    """The longest wait for one token meanwhile. The flood has a process, so that it can't delay the clock."""
+
+    def run():
+        statuses = Counter()
+        with ThreadPoolExecutor(NUM_CONNECTIONS) as pool:
+            jobs = [(server, path, make_body, serials, deadline, statuses)] * NUM_CONNECTIONS
+            list(pool.map(lambda job: pester(*job), jobs))
+        assert statuses.keys() <= {200, 400, 413, 429}, statuses
+
+    deadline, waits = time.monotonic() + ROUND_SECONDS, []
+    (process := multiprocessing.get_context("fork").Process(target=run, daemon=True)).start()
+    while time.monotonic() < deadline:
+        started = time.monotonic()
+        response = server.post(COMPLETIONS, prompt=f"Hello {len(waits)}", max_tokens=1)
+        waits.append(time.monotonic() - started)
+        assert response.status_code == 200, response.text
+        time.sleep(0.05)
+    process.join(120)
+    assert process.exitcode == 0
+    server.wait_for_metrics(num_running=0, num_waiting=0)
+    return max(waits)
+
+
+@pytest.mark.slow
+def test_the_worst_client_costs_another_under_a_second_and_the_server_bounded_memory(tmp_path):
+    """It reads the clock, so it needs a machine with nothing else to do."""
+    edit_json(copy_checkpoint(tmp_path) / "config.json", max_position_embeddings=CONTEXT)
+    seconds = {}
+    with Server(tmp_path, f"--cache-memory={BUDGET_MIB}MiB", "--drain-seconds=1") as server:
+        assert server.post(CHAT, messages=HELLO, max_tokens=1).status_code == 200
+        idle_mib = server.metrics()["process_resident_memory_bytes"] / 2**20
+        for name, (path, make_body) in PAST_A_LIMIT.items():
+            data, started = json.dumps(make_body(0)), time.monotonic()
+            assert server.http.post(path, content=data).status_code in (400, 413), name
+            seconds[f"refusing {name}"] = time.monotonic() - started
+        for name, (path, make_body) in WORST.items():  # alone, each is accepted
+            quick = {} if path == "/tokenize" else {"max_tokens": 0}
+            assert server.post(path, **make_body(0) | quick).status_code == 200, name
+        for name, (path, make_body) in (WORST | PAST_A_LIMIT).items():
+            seconds[f"a token beside {name}"] = flood(server, path, make_body, itertools.count(1))
+            print(f"after {name}, the peak is {peak_mib(server):.0f} MiB")
+        peak = peak_mib(server)
+
+        path, make_body = PAST_A_LIMIT["a slow schema"]
+        with ExitStack() as stack:
+            for serial in range(1000, 1030):
+                stack.enter_context(server.send(path, **make_body(serial)))
+            started = time.monotonic()
+            server.process.terminate()
+            assert server.process.wait(60) == 0
+            seconds["stopping, past the time to drain"] = time.monotonic() - started - 1
+        assert "ERROR" not in server.log()
+    print(*(f"{name}: {value:.2f} s" for name, value in seconds.items()), sep="\n")
+    print(f"idle {idle_mib:.0f} MiB, peak {peak:.0f} MiB, bound {2 * idle_mib + BUDGET_MIB:.0f} MiB")
+    assert peak < 2 * idle_mib + BUDGET_MIB
+    assert not {name: value for name, value in seconds.items() if value >= 1}

@@ -78,15 +78,21 @@ def random_jobs(rng, count):
 def churn(core, requests, rng, *, disturbance=0.1, abort_at=None):
     """Run requests to their end, with random arrivals, step sizes, preemptions and aborts.
 
-    If chance has aborted nothing by step `abort_at`, an abort follows then.
+    If chance has aborted nothing by step `abort_at`, an abort follows then. Each step must make progress:
+    the oldest running sequence gives way to no other, and two steps in a row never compute nothing.
     """
     pending, scheduler, budget = deque(requests), core.scheduler, core.model.cache.budget
+    num_idle = 0
     for step in range(_MAX_STEPS):
         while pending and (not core.has_work or rng.random() < 0.12):
             core.add(pending.popleft())
         if not core.has_work:
             return
+        oldest, num_steps = next(iter(scheduler.running), None), core._num_steps
         core.step(rng.choice([1, 2, 3, 11, 13, 16, 17, rng.randint(1, MAX_STEP_TOKENS), MAX_STEP_TOKENS]))
+        num_idle = num_idle + 1 if core._num_steps == num_steps else 0
+        assert num_idle < 2
+        assert oldest is None or oldest.lease or oldest.output.finish_reason or oldest.stalled_at >= 0
         assert budget.committed_bytes <= budget.limit_bytes
         if scheduler.running and rng.random() < disturbance:
             scheduler.preempt(rng.choice(list(scheduler.running)))

@@ -40,6 +40,7 @@ class Lease:
     asked: OptionalRows
     node: Node  # pinned; the tree knows the tokens up to its end
     num_computed: int = 0
+    is_private: bool = False  # the tree gets nothing before it closes, and so pins nothing
     # Positions where a snapshot would be useful, and whether each is a fork.
     snapshot_points: dict[int, bool] = field(default_factory=dict)
     captures: list[tuple[int, Snapshot]] = field(default_factory=list)  # that the reserved step will fill
@@ -97,6 +98,11 @@ class CacheManager:
         }
         self._tree = PrefixTree(self.pools, page_worth, optional_worth)
 
+    def release(self) -> None:
+        """Forget everything, and return the memory to the system."""
+        self.reset()
+        self.budget.trim(0)
+
     def open(self, tokens: list[int], key: CacheKey, limit: int, asked: OptionalRows = _NOTHING) -> Lease:
         """A lease that starts after the longest usable cached prefix, of at most `limit` tokens."""
         root = self._tree.root(key)
@@ -146,13 +152,14 @@ class CacheManager:
         """Have the reserved step capture the snapshot points that it passes, as far as memory allows."""
         for position in sorted(point for point in lease.snapshot_points if point <= end):
             is_fork = lease.snapshot_points.pop(position)
-            if position > lease.num_computed:
+            if position > lease.num_computed and not lease.is_private:
                 self._capture(lease, position, is_fork=is_fork)
 
     def commit(self, lease: Lease, end: int, *, publish: bool) -> None:
         """The step has run. Full pages and snapshots enter the tree, and with `publish` a partial page."""
         lease.num_computed = end
-        if publish or lease.captures or end // PAGE_TOKENS > lease.node.end // PAGE_TOKENS:
+        has_news = publish or lease.captures or end // PAGE_TOKENS > lease.node.end // PAGE_TOKENS
+        if has_news and not lease.is_private:
             self._publish(lease)
         for holding in lease.holdings.values():
             holding.advance(end)

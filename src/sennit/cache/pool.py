@@ -2,8 +2,10 @@
 
 import heapq
 import mmap
+import weakref
 
 from sennit.program.protocols import Backend
+from sennit.system import huge_page_bytes
 
 _SLABS_PER_BUDGET = 128
 _HUGE_PAGE_BYTES = 2 << 20
@@ -15,7 +17,9 @@ class Budget:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         wanted = 1 << max(limit_bytes // _SLABS_PER_BUDGET, 1).bit_length() - 1
-        self.slab_bytes = min(max(wanted, mmap.PAGESIZE), _HUGE_PAGE_BYTES)
+        # Slabs of 2 MiB get huge pages. Where those are larger, touching one slab would commit many.
+        largest = _HUGE_PAGE_BYTES if huge_page_bytes() <= _HUGE_PAGE_BYTES else _HUGE_PAGE_BYTES // 2
+        self.slab_bytes = min(max(wanted, mmap.PAGESIZE), largest)
         self.max_slabs = limit_bytes // self.slab_bytes
         self.live_slabs = 0
         self.pools: list[Pool] = []
@@ -54,7 +58,7 @@ class Pool:
         self._references: list[int] = []
         self._free: list[int] = []  # a heap: low units first keeps the live ones in few slabs
         self._slab_users: dict[int, int] = {}
-        budget.pools.append(self)
+        budget.pools.append(weakref.proxy(self))  # a cycle would keep the memory until a collection
 
     @property
     def num_live(self) -> int:

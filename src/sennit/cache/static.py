@@ -55,8 +55,7 @@ class StaticCache:
         self._manager.reset()
 
     def release(self) -> None:
-        self.clear()
-        self.budget.trim(0)
+        self._manager.release()
 
     def reserve(self, extent: Extent, num_rows: int) -> list[Room]:
         """Rooms for the rows of one prompt. The caller has checked `bytes_for` against the budget."""

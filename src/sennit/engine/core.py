@@ -4,13 +4,14 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from sennit.engine.constraint import Constraint
 from sennit.engine.outputs import LogprobRow
 from sennit.engine.pacer import Pacer
+from sennit.engine.queue import Share
 from sennit.engine.request import Request, Sequence
 from sennit.engine.scheduler import Chunk, Scheduler
 from sennit.engine.speculation import Speculator
 from sennit.engine.steps import build_acceptance, build_step, count_gained
-from sennit.engine.structured import Constraint
 from sennit.engine.taps import Courier
 from sennit.errors import DeadEndError, GenerationError
 from sennit.load.loader import LoadedModel
@@ -50,9 +51,11 @@ def _constrained(chunk: Chunk, constraint: Constraint) -> Chunk:
     return chunk._replace(allowed=allowed, draft=chunk.draft[: len(allowed) - 1])
 
 
-def _failure(status: Status, num_tokens: int) -> GenerationError:
+def _failure(sequence: Sequence, status: Status, num_tokens: int) -> GenerationError:
     failed = f"the request failed by token {num_tokens}"
     if status is Status.NOTHING_ALLOWED:
+        if sequence.constraint is not None and (limit := sequence.constraint.passed_limit):
+            return DeadEndError(f"{failed}: its constraint passed a limit ({limit}); simplify it")
         return DeadEndError(f"{failed}: no token is allowed; loosen its grammar, min_tokens or logit_bias")
     return GenerationError(f"{failed}: its logits are NaN or infinite; check the weights")
 
@@ -84,14 +87,14 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting.length)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, share: Share | None = None) -> None:
         self._num_prompt_tokens += request.num_prompt_tokens
         if request.taps is not None:
             courier = self._array_courier if request.taps.returns_arrays else self._courier
             request.open_streams(request.taps, courier)
-        self.scheduler.add(request)
+        self.scheduler.add(request, share)
 
     def abort(self, request: Request, error: BaseException | None = None) -> None:
         """Stop a request, unless it is done. Its future is cancelled, or fails with `error`."""
@@ -216,7 +219,7 @@ class EngineCore:
             num_appended += 1
         self._num_generated_tokens += num_appended
         if status is not OK and sequence.output.finish_reason is None:
-            return num_appended, _failure(status, chunk.end + num_appended)
+            return num_appended, _failure(sequence, status, chunk.end + num_appended)
         if not request.generates and chunk.end == request.max_length:
             sequence.emit("", [], None, "length")
         num_accepted = num_appended - 1 if num_appended else 0  # the last token hasn't been through the model
@@ -227,6 +230,7 @@ class EngineCore:
     def _finish(self, sequence: Sequence) -> None:
         request = sequence.request
         self.scheduler.finish(sequence)
+        sequence.constraint = None  # its copy of the grammar may be large, and other samples may run long
         if sequence.stream is not None:
             sequence.stream.finish(sequence.tokens)
         if request.num_unfinished:

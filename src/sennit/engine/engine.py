@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from sennit.engine.core import EngineCore, Stats
+from sennit.engine.grammars import Grammars
 from sennit.engine.intake import Intake
 from sennit.engine.outputs import Delta
 from sennit.engine.params import SamplingParams
 from sennit.engine.prompts import PromptChecks
+from sennit.engine.queue import Share
 from sennit.engine.request import Prompt, Request
 from sennit.engine.taps import TapPlanner
 from sennit.engine.thread import EngineThread
@@ -50,9 +52,11 @@ class Engine:
         self.threads = loaded.backend.threads
         self.dtype = loaded.weights.precision.weights.name
         self.quantization = loaded.weights.quantization
+        end_tokens = end_token_ids(checkpoint.end_token_settings(), tokenizer, self.vocab_size)
         self.intake = Intake(
             tokenizer=tokenizer,
-            end_tokens=end_token_ids(checkpoint.end_token_settings(), tokenizer, self.vocab_size),
+            end_tokens=end_tokens,
+            grammars=Grammars(self.vocab_size, end_tokens),
             generation_config=checkpoint.generation_config,
             checks=PromptChecks(self.vocab_size, loaded.limits),
             tap_planner=TapPlanner(
@@ -84,11 +88,12 @@ class Engine:
         return self.intake.tap_planner.resolve(layers)
 
     def submit(self, requests: Sequence[Request]) -> None:
-        """Queue requests together. If the engine can't take them, their futures say why."""
+        """Queue requests as one share of the engine. If it can't take them, their futures say why."""
+        share = Share(requests)
 
         def add(core: EngineCore) -> None:
             for request in requests:
-                core.add(request)
+                core.add(request, share)
 
         def pass_on_failure(added: Future[None]) -> None:
             for request in requests if added.exception() else ():
@@ -134,3 +139,4 @@ class Engine:
     def close(self) -> None:
         """Fail what is unfinished, stop the threads and free the memory."""
         self._finalizer()
+        self.intake.grammars.clear()

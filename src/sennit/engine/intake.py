@@ -2,16 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from sennit import validation as check
+from sennit.engine.allowance import allowance
+from sennit.engine.grammars import Grammars
 from sennit.engine.outputs import Delta
 from sennit.engine.params import SamplingParams
 from sennit.engine.prompts import PromptChecks
 from sennit.engine.request import Prompt, Request
-from sennit.engine.structured import Grammars
+from sennit.engine.stops import Stops
 from sennit.engine.taps import TapPlanner
+from sennit.engine.tokenizing import BoundedTokenizer
 from sennit.errors import CheckpointError, InvalidArgumentError
 from sennit.text import Tokenizer
 
@@ -35,10 +38,12 @@ class Intake:
     generation_config: Mapping[str, Any]
     checks: PromptChecks
     tap_planner: TapPlanner
+    grammars: Grammars
 
     @functools.cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self.checks.vocab_size, self.end_tokens)
+    def _special_tokens(self) -> dict[str, int]:
+        added = self.need_tokenizer("a stop string").backend.get_added_tokens_decoder()
+        return {token.content: token_id for token_id, token in added.items() if token.special}
 
     @property
     def max_model_len(self) -> int:
@@ -54,6 +59,8 @@ class Intake:
         values = {key: config[key] for key in _SAMPLING_KEYS if config.get(key) is not None}
         if config.get("do_sample") is False:
             values["temperature"] = 0.0
+        if config.get("stop_strings") and overrides.get("detokenize", self.tokenizer is not None):
+            values["stop"] = config["stop_strings"]
         values["max_tokens"] = config.get("max_new_tokens")
         try:
             SamplingParams(**{key: value for key, value in values.items() if key not in overrides})
@@ -65,6 +72,9 @@ class Intake:
         if self.tokenizer is None:
             raise InvalidArgumentError(f"{purpose} needs a tokenizer, and the model has none; use token ids")
         return self.tokenizer
+
+    def bounded_tokenizer(self, purpose: str) -> BoundedTokenizer:
+        return BoundedTokenizer(self.need_tokenizer(purpose), self.max_model_len, self.checks.too_long)
 
     def prompt(self, prompt: Any, *, add_special_tokens: bool = True) -> Prompt:
         """From text, token ids, or a mapping with `prompt` or `prompt_token_ids` and maybe `cache_salt`."""
@@ -79,21 +89,14 @@ class Intake:
             if not isinstance(salt, str | None):
                 raise check.refuse("cache_salt", salt, "a string")
         if isinstance(prompt, str):
-            self.checks.require_short_text(len(prompt))
             token_ids = (
-                self.need_tokenizer("a text prompt").encode(prompt, add_special_tokens) if prompt else []
+                self.bounded_tokenizer("a text prompt").encode(prompt, add_special_tokens) if prompt else []
             )
             return Prompt(self.checks.token_ids(token_ids), prompt, cache_salt=salt)
         return Prompt(self.checks.token_ids(prompt, expected="text or a list of token ids"), cache_salt=salt)
 
     def chat_prompt(self, messages: Any, cache_salt: str | None = None, **template_options: Any) -> Prompt:
-        tokenizer = self.need_tokenizer("chat")
-        if isinstance(messages, list | tuple):
-            contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
-            self.checks.require_short_text(
-                max((len(text) for text in contents if isinstance(text, str)), default=0)
-            )
-        chat = tokenizer.encode_chat(messages, **template_options)
+        chat = self.bounded_tokenizer("chat").encode_chat(messages, **template_options)
         return Prompt(
             self.checks.token_ids(chat.token_ids), chat.text, chat.boundaries, cache_salt, is_chat=True
         )
@@ -101,33 +104,57 @@ class Intake:
     def request(
         self, prompt: Prompt, params: Any, on_delta: Callable[[Delta], object] | None = None
     ) -> Request:
-        if params is None:
-            params = self.default_params()
-        if not isinstance(params, SamplingParams):
-            raise check.refuse("sampling_params", params, "a SamplingParams")
-        params = dataclasses.replace(params)  # checked again, and safe from later changes
+        [request] = self.requests([prompt], params)
+        request.on_delta = on_delta
+        return request
+
+    def requests(self, prompts: Iterable[Prompt], params: Any) -> Iterator[Request]:
+        """The parameters are checked and compiled once, and all the requests share the result."""
+        params = self._checked(params)
+        constraint = None
+        stops: dict[frozenset[int], Stops | None] = {}
+        for prompt in prompts:
+            allowance.get().check()
+            length, context = len(prompt.token_ids), self.max_model_len
+            self.checks.require_room(length, 0 if params.max_tokens == 0 else 1, "a reply")
+            self.checks.require_room(length, params.min_tokens, f"min_tokens={params.min_tokens}")
+            max_length = context if params.max_tokens is None else min(context, length + params.max_tokens)
+            taps = params.hidden_states and self.tap_planner.plan(params.hidden_states, length, max_length)
+            if constraint is None and params.structured_outputs is not None:
+                constraint = self.grammars.compile(
+                    params.structured_outputs, self.need_tokenizer("structured output")
+                )
+            if prompt.kept_tokens not in stops:
+                stops[prompt.kept_tokens] = self._stops(params, prompt.kept_tokens)
+            yield Request(
+                prompt,
+                params,
+                max_length=max_length,
+                end_tokens=self.end_tokens,
+                tokenizer=self.tokenizer,
+                constraint=constraint,
+                taps=taps,
+                stops=stops[prompt.kept_tokens],
+            )
+
+    def _checked(self, given: Any) -> SamplingParams:
+        if given is None:
+            given = self.default_params()
+        if not isinstance(given, SamplingParams):
+            raise check.refuse("sampling_params", given, "a SamplingParams")
+        params = dataclasses.replace(given)  # checked again, and safe from later changes
         for name in ("stop_token_ids", "logit_bias"):
             for token in getattr(params, name) or ():
                 check.integer(name, token, 0, self.checks.vocab_size - 1)
-        if params.stop:
-            self.need_tokenizer("a stop string")
-        length, context = len(prompt.token_ids), self.max_model_len
-        self.checks.require_room(length, 0 if params.max_tokens == 0 else 1, "a reply")
-        self.checks.require_room(length, params.min_tokens, f"min_tokens={params.min_tokens}")
-        constraint = None
-        if params.structured_outputs is not None:
-            constraint = self._grammars.compile(
-                params.structured_outputs, self.need_tokenizer("structured output")
-            )
-        max_length = context if params.max_tokens is None else min(context, length + params.max_tokens)
-        taps = params.hidden_states and self.tap_planner.plan(params.hidden_states, length, max_length)
-        return Request(
-            prompt,
-            params,
-            max_length=max_length,
-            end_tokens=self.end_tokens,
-            tokenizer=self.tokenizer,
-            on_delta=on_delta,
-            constraint=constraint,
-            taps=taps,
-        )
+        return params
+
+    def _stops(self, params: SamplingParams, kept_tokens: frozenset[int]) -> Stops | None:
+        if not params.stop:
+            return None
+        text = "".join(params.stop)
+        skipped = {
+            spelling: token
+            for spelling, token in self._special_tokens.items()
+            if params.skip_special_tokens and token not in kept_tokens and spelling in text
+        }
+        return Stops(params.stop, skipped)

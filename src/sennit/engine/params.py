@@ -9,6 +9,7 @@ from sennit import validation as check
 from sennit.engine.connectors import HiddenStatesParams
 from sennit.engine.structured import StructuredOutputsParams
 from sennit.errors import InvalidArgumentError
+from sennit.text.messages import check_text
 
 MAX_SAMPLES = 4096
 MAX_TOP_LOGPROBS = 1024
@@ -95,6 +96,8 @@ class SamplingParams:
             raise check.refuse(
                 "stop", self.stop, f"at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters"
             )
+        for stop in stops:
+            check_text(stop, "stop")
         if stops and not self.detokenize:
             raise check.refuse("stop", self.stop, "none, since stop strings need detokenize=True")
         self.stop = list(stops)

@@ -8,9 +8,6 @@ from sennit import validation as check
 from sennit.errors import InvalidArgumentError, PromptTooLongError
 from sennit.load.blueprint import Limits
 
-# No vocabulary has tokens this long on average, so longer text is refused without tokenizing it.
-_MAX_CHARACTERS_PER_TOKEN = 256
-
 
 @dataclass(frozen=True)
 class PromptChecks:
@@ -47,9 +44,8 @@ class PromptChecks:
         if length + num_new > self.limits.max_model_len:
             raise self._too_long(name, f"{length} tokens, which leaves no room for {purpose}", advice)
 
-    def require_short_text(self, num_characters: int) -> None:
-        if num_characters > _MAX_CHARACTERS_PER_TOKEN * self.limits.max_model_len:
-            raise self._too_long("the prompt", f"{num_characters} characters")
+    def too_long(self, size: str) -> PromptTooLongError:
+        return self._too_long("the prompt", size)
 
     def _too_long(self, name: str, size: str, advice: str = "shorten it") -> PromptTooLongError:
         limits = self.limits

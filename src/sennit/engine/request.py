@@ -8,16 +8,21 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from sennit.cache.key import CacheKey, Provenance
 from sennit.cache.manager import Lease
 from sennit.engine.connectors import RowsHeader
+from sennit.engine.constraint import Constraint
 from sennit.engine.outputs import CompletionOutput, Delta, LogprobRow, RequestMetrics, RequestOutput
 from sennit.engine.params import SamplingParams
-from sennit.engine.structured import Constraint
+from sennit.engine.stops import StopFinder, Stops
 from sennit.engine.taps import Courier, RowStream, Taps
 from sennit.program.step import Sampler
 from sennit.text import Detokenizer, Tokenizer
+
+if TYPE_CHECKING:
+    from sennit.engine.queue import Share
 
 # Below this, 1 / temperature overflows fp32, and sampling is greedy in effect.
 _MIN_TEMPERATURE = 1e-30
@@ -73,6 +78,7 @@ class Request:
     """
 
     cache_key: CacheKey  # once a scheduler has it
+    share: Share  # likewise
 
     def __init__(
         self,
@@ -85,6 +91,7 @@ class Request:
         on_delta: Callable[[Delta], object] | None = None,
         constraint: Constraint | None = None,
         taps: Taps | None = None,
+        stops: Stops | None = None,
     ) -> None:
         self.prompt = prompt
         self.params = params
@@ -96,6 +103,7 @@ class Request:
         self.tokenizer = tokenizer if params.detokenize else None
         self.on_delta = on_delta
         self.constraint = constraint
+        self.stops = stops
         self.seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
         self.generates = max_length > self.num_prompt_tokens
         self.num_cached_tokens = 0  # when its first sample started
@@ -179,6 +187,8 @@ class Sequence:
         self.constraint: Constraint | None = None  # once started, if it generates
         self.stream: RowStream | None = None
         self.has_started = False
+        self.stalled_at = -1  # the position at which it last ran out of memory with nothing else running
+        self.needs_empty_cache = False  # that happened twice with no gain, so it starts over and runs alone
         self._pieces: list[str] = []
         self._undecoded: list[int] = []
         self._detokenizer = (
@@ -186,13 +196,15 @@ class Sequence:
             if request.tokenizer is None
             else Detokenizer(
                 request.tokenizer,
-                params.stop or (),
-                include_stop=params.include_stop_str_in_output,
                 skip_special_tokens=params.skip_special_tokens,
                 kept_tokens=request.prompt.kept_tokens,
-                strip_leading_space=request.prompt.is_chat,
+                # A grammar has the last word on how the text starts.
+                strip_leading_space=request.prompt.is_chat and request.constraint is None,
             )
         )
+        self._stops: StopFinder | None = None
+        if request.stops is not None:
+            self._stops = StopFinder(request.stops, include_stop=params.include_stop_str_in_output)
 
     @property
     def is_decoding(self) -> bool:
@@ -249,12 +261,12 @@ class Sequence:
         is_stop_token = token in request.stop_tokens
         if detokenizer is not None and (not is_stop_token or request.params.include_stop_str_in_output):
             self._undecoded.append(token)
-        is_watched = request.on_delta is not None or request.params.stop
+        is_watched = request.on_delta is not None or self._stops is not None
         text = self._detokenize() if is_watched or len(self._undecoded) >= _DECODED_TOGETHER else ""
         reason = None
-        if is_watched and detokenizer is not None and detokenizer.stopped is not None:
+        if self._stops is not None and self._stops.found is not None:
             reason = "stop"
-            output.stop_reason = detokenizer.stopped
+            output.stop_reason = self._stops.found
         elif is_stop_token:
             reason = "stop"
             output.stop_reason = token if token in (request.params.stop_token_ids or ()) else None
@@ -269,8 +281,9 @@ class Sequence:
         self, text: str, token_ids: list[int], logprobs: LogprobRow | None, finish_reason: str | None
     ) -> None:
         if finish_reason is not None:
-            if self._detokenizer is not None:
-                text += self._detokenize() + self._detokenizer.flush()
+            stops = self._stops
+            if self._detokenizer is not None and (stops is None or stops.found is None):
+                text += self._detokenize() + (stops.flush() if stops else "") + self._detokenizer.flush()
             self.output.text = "".join(self._pieces) + text
             self.output.finish_reason = finish_reason
         self._pieces.append(text)
@@ -282,8 +295,11 @@ class Sequence:
         """The text that the tokens since the last call make safe to show."""
         text = ""
         if self._detokenizer is not None:
-            check_stop = len(self.output.token_ids) > self.request.params.min_tokens
             for token in self._undecoded:
-                text += self._detokenizer.push(token, check_stop)
+                piece = self._detokenizer.push(token)
+                if self._stops is not None:
+                    may_stop = len(self.output.token_ids) > self.request.params.min_tokens
+                    piece = self._stops.push(token, piece, may_stop=may_stop)
+                text += piece
             self._undecoded.clear()
         return text

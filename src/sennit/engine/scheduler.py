@@ -1,12 +1,13 @@
 """Decides which tokens each step computes: continuous batching, chunked prefill, admission, preemption."""
 
-from collections import deque
+from enum import Enum, auto
 from itertools import islice
 from typing import NamedTuple
 
 from sennit.cache.key import Provenance
 from sennit.cache.manager import MIN_SHARED_TOKENS, CacheManager, Lease, OptionalRows
 from sennit.cache.tree import common_length
+from sennit.engine.queue import Queue, Share
 from sennit.engine.request import Request, Sequence
 from sennit.program.formats import Array
 
@@ -31,6 +32,19 @@ class Chunk(NamedTuple):
     allowed: Array | None = None
 
 
+class _Outcome(Enum):
+    """Of trying to admit a waiting sequence."""
+
+    ADMITTED = auto()
+    HELD = auto()  # by its connector
+    FOLLOWS = auto()  # another is computing its prefix
+    NO_ROOM = auto()
+
+
+def _count_tokens(chunks: list[Chunk]) -> int:
+    return sum(chunk.end - chunk.start for chunk in chunks)
+
+
 def _chunk(sequence: Sequence, lease: Lease, end: int, *, is_first: bool) -> Chunk:
     request, unscored = sequence.request, sequence.first_unscored
     scored = _NO_POSITIONS if unscored is None else range(unscored, min(end, request.num_prompt_tokens - 1))
@@ -49,8 +63,20 @@ def _least_gain(first: Sequence, second: Sequence) -> int:
     return 1 if first.request is second.request else MIN_SHARED_TOKENS + 1
 
 
+def _num_uncomputed(sequence: Sequence) -> int:
+    return len(sequence.tokens) - (0 if sequence.lease is None else sequence.lease.num_computed)
+
+
+def _share_size(sequence: Sequence) -> int:
+    return sequence.request.share.num_running
+
+
 class Scheduler:
-    """First come, first served. When memory runs out, the newest running sequence goes back to the queue.
+    """First come, first served, within each share. Between shares, seats and memory are evened out.
+
+    A step takes a token from each sequence that decodes. Up to half of the rest may go to one sequence out
+    of turn, so that a short prompt passes a long one. The others go to prompts in order, and then to the queue.
+    The oldest running sequence never gives way to another, so some request always advances.
 
     An unfinished sequence is either waiting or running, and a running one has a lease and a seat of its own.
     Every chunk that `schedule` returns must be run and committed before anything else is called. It works on
@@ -61,7 +87,7 @@ class Scheduler:
         self, cache: CacheManager, provenance: Provenance, max_num_seqs: int, *, prefix_caching: bool
     ) -> None:
         self.cache = cache
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = Queue()
         self.running: dict[Sequence, Lease] = {}  # oldest first
         self.num_preemptions = 0
         self.num_cached_tokens = 0
@@ -69,33 +95,34 @@ class Scheduler:
         self._max_num_seqs = max_num_seqs
         self._free_seats: list[int] = []  # with the running sequences', all from 0 to the highest ever taken
         self._prefix_caching = prefix_caching
-        self._is_full = False  # the queue's head didn't fit, and nothing has left since
+        self._is_full = False  # the queue's head didn't fit, and nothing has come or left since
+        self._has_newcomers = False  # that no step has tried to admit yet
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, share: Share | None = None) -> None:
+        request.share = share or Share([request])
         request.cache_key = request.key_under(self._provenance, is_shared=self._prefix_caching)
-        self.waiting.extend(request.sequences)
+        for sequence in request.sequences:
+            self.waiting.append(sequence)
+        self._is_full, self._has_newcomers = False, True
 
     def schedule(self, max_tokens: int) -> list[Chunk]:
         """The next step. Sequences that wait for their connector sit it out."""
         chunks: list[Chunk] = []
+        prefills: list[Sequence] = []
         for sequence, lease in self.running.copy().items():
-            if not max_tokens or sequence.lease is None:
-                break
-            if sequence.is_held:
+            if sequence.lease is None or sequence.is_held:
                 continue
-            start, length = lease.num_computed, len(sequence.tokens)
-            end = length
-            if length > start + 1:  # one token always fits
-                end = min(length, start + max_tokens, start + sequence.request.max_chunk_tokens)
-            while sequence.lease is not None and not self.cache.reserve(lease, end, length):
-                self.preempt(next(reversed(self.running)))
-            if sequence.lease is not None:
-                chunks.append(_chunk(sequence, lease, end, is_first=False))
-                max_tokens -= end - start
-        if self.waiting and not (self._is_full and self.running):
-            self._admit(chunks, max_tokens)
+            length = len(sequence.tokens)
+            if length > lease.num_computed + 1:
+                prefills.append(sequence)
+            elif len(chunks) < max_tokens and (
+                self.cache.reserve(lease, length, length) or self._make_room(sequence, lease, length, chunks)
+            ):
+                chunks.append(_chunk(sequence, lease, length, is_first=False))
+        if prefills or (self.waiting.length and not (self._is_full and self.running)):
+            self._fill(chunks, prefills, max_tokens)
         for chunk in chunks:  # last, so that a snapshot never takes memory that a sequence needs
-            if self.waiting and chunk.start < chunk.sequence.request.num_prompt_tokens:
+            if self.waiting.length and chunk.start < chunk.sequence.request.num_prompt_tokens:
                 self._mark_forks(chunk)
             if chunk.lease.snapshot_points:
                 self.cache.plan_snapshots(chunk.lease, chunk.end)
@@ -105,11 +132,11 @@ class Scheduler:
         in_prompt = chunk.start < chunk.sequence.request.num_prompt_tokens
         self.cache.commit(chunk.lease, chunk.end + num_accepted, publish=in_prompt)
 
-    def preempt(self, sequence: Sequence) -> None:
-        self._stop(sequence, keep=True)
-        self.waiting.appendleft(sequence)
+    def preempt(self, sequence: Sequence, *, keep: bool = True) -> None:
+        self._stop(sequence, keep=keep)
+        self.waiting.put_back(sequence)
         self.num_preemptions += 1
-        self._is_full = True
+        self._is_full = not self._has_newcomers
 
     def finish(self, sequence: Sequence) -> None:
         """Remove a sequence, running or waiting. What it computed stays cached."""
@@ -127,7 +154,8 @@ class Scheduler:
         """Drop all computed state, for new weights. Running sequences start over from their tokens."""
         for sequence in reversed(self.running):
             sequence.lease = None
-            self.waiting.appendleft(sequence)
+            sequence.request.share.num_running = 0
+            self.waiting.put_back(sequence)
         self.running.clear()
         self._free_seats.clear()
         self.cache.reset()
@@ -141,37 +169,136 @@ class Scheduler:
         self.cache.close(self.running.pop(sequence), keep=keep)
         self._free_seats.append(sequence.seat)
         sequence.lease = None
+        sequence.request.share.num_running -= 1
 
-    def _admit(self, chunks: list[Chunk], max_tokens: int) -> None:
+    def _fill(self, chunks: list[Chunk], prefills: list[Sequence], max_tokens: int) -> None:
+        """Give the tokens that decoding leaves to prompts, running or waiting."""
+        may_admit = not (self._is_full and self.running)
+        if may_admit:
+            self._is_full = self._has_newcomers = False
+        favoured = self._out_of_turn(prefills, may_admit=may_admit)
+        if favoured is not None and (half := (max_tokens - len(chunks)) // 2):
+            if favoured.lease is not None:
+                prefills.remove(favoured)
+                self._continue(favoured, chunks, half)
+            else:
+                self._admit(favoured, chunks, half)
+        for sequence in prefills:
+            self._continue(sequence, chunks, max_tokens - _count_tokens(chunks))
+        if may_admit:
+            self._admit_in_turn(chunks, max_tokens)
+
+    def _out_of_turn(self, prefills: list[Sequence], *, may_admit: bool) -> Sequence | None:
+        """The shortest prompt that would otherwise wait for another share's."""
+        rivals = list(prefills)
+        if may_admit and self.waiting.length:
+            rivals.append(self.waiting.first())
+            if (brief := self.waiting.first_brief()) is not None and self._has_seat_for_brief():
+                rivals.append(brief)
+        others = [rival for rival in rivals if rival.request.share is not rivals[0].request.share]
+        return min(
+            others, key=lambda rival: (not rival.request.share.is_brief, _num_uncomputed(rival)), default=None
+        )
+
+    def _has_seat_for_brief(self) -> bool:
+        """Brief calls get up to half the seats out of turn, so that a flood of them stops nobody."""
+        num_brief = sum(sequence.request.share.is_brief for sequence in self.running)
+        return 2 * (num_brief + 1) <= self._max_num_seqs
+
+    def _continue(self, sequence: Sequence, chunks: list[Chunk], max_tokens: int) -> None:
+        if (lease := sequence.lease) is None or not max_tokens:
+            return
+        length = len(sequence.tokens)
+        end = min(length, lease.num_computed + min(max_tokens, sequence.request.max_chunk_tokens))
+        if self.cache.reserve(lease, end, length) or self._make_room(sequence, lease, end, chunks):
+            chunks.append(_chunk(sequence, lease, end, is_first=False))
+
+    def _make_room(self, sequence: Sequence, lease: Lease, end: int, chunks: list[Chunk]) -> bool:
+        """Preempt the newest of the largest share until the sequence reaches `end`, or is itself preempted."""
+        while True:
+            if len(self.running) == 1:
+                # What is cached can pin the budget, and resuming from it may only lead back to this point.
+                sequence.needs_empty_cache = lease.num_computed <= sequence.stalled_at
+                sequence.stalled_at = lease.num_computed
+            self._withdraw(max(reversed(self.running), key=_share_size), chunks)
+            if sequence.lease is None:
+                return False
+            if self.cache.reserve(lease, end, len(sequence.tokens)):
+                return True
+
+    def _withdraw(self, sequence: Sequence, chunks: list[Chunk]) -> None:
+        """Preempt a sequence that may have a chunk in this step. If that is its first, it has nothing to keep."""
+        is_new = any(chunk.is_first for chunk in chunks if chunk.sequence is sequence)
+        chunks[:] = [chunk for chunk in chunks if chunk.sequence is not sequence]
+        self.preempt(sequence, keep=not is_new)
+
+    def _displace_for(self, sequence: Sequence, chunks: list[Chunk]) -> bool:
+        """Preempt one that has less claim to run than this waiting sequence, if there is any."""
+        share = sequence.request.share
+        arrivals = {chunk.sequence for chunk in chunks if chunk.is_first}
+        is_favoured = share.is_brief and self._has_seat_for_brief()
+        candidates = [
+            other
+            for other in islice(self.running, 1, None)
+            if other not in arrivals
+            and (
+                _share_size(other) > share.num_running + 1
+                or (is_favoured and not other.request.share.is_brief)
+            )
+        ]
+        if candidates:
+            self._withdraw(max(reversed(candidates), key=_share_size), chunks)
+        return bool(candidates)
+
+    def _admit_in_turn(self, chunks: list[Chunk], max_tokens: int) -> None:
         deferred: list[Sequence] = []
         num_following = 0  # deferred sequences that keep a place, since they start soon
-        self._is_full = False
-        while self.waiting and max_tokens and len(self.running) + num_following < self._max_num_seqs:
-            sequence = self.waiting[0]
-            if sequence.is_held:
-                deferred.append(self.waiting.popleft())
-                continue
-            limit = _reusable(sequence)
+        num_spare = max_tokens - _count_tokens(chunks)
+        while self.waiting.length and num_spare:
+            if num_following and len(self.running) + num_following >= self._max_num_seqs:
+                self._is_full = False
+                break
+            sequence = self.waiting.first()
+            outcome = self._admit(sequence, chunks, num_spare)
+            self._is_full = outcome is _Outcome.NO_ROOM and not deferred
+            if outcome is _Outcome.NO_ROOM:
+                break
+            if outcome is _Outcome.ADMITTED:
+                num_spare -= chunks[-1].end - chunks[-1].start
+            else:
+                self.waiting.remove(sequence)
+                deferred.append(sequence)
+                num_following += outcome is _Outcome.FOLLOWS
+        for sequence in reversed(deferred):
+            self.waiting.put_back(sequence)
+
+    def _admit(self, sequence: Sequence, chunks: list[Chunk], max_tokens: int) -> _Outcome:
+        if sequence.is_held:
+            return _Outcome.HELD
+        if self.running and (sequence.needs_empty_cache or next(iter(self.running)).needs_empty_cache):
+            return _Outcome.NO_ROOM
+        limit, end = _reusable(sequence), None
+        while end is None and not sequence.needs_empty_cache:
             lease = self._open(sequence, limit)
             if self._follows_another(sequence, lease.num_computed, limit):
                 self.cache.close(lease, keep=False)
-                deferred.append(self.waiting.popleft())
-                num_following += 1
-                continue
+                return _Outcome.FOLLOWS
             end = self._place(sequence, lease, max_tokens)
             if end is None and not self.running:
-                # Cached units can lie so scattered that they pin the budget. An empty cache always has room.
-                self.cache.evict_all()
-                lease = self._open(sequence, 0)
-                end = self._place(sequence, lease, max_tokens)
-                assert end is not None
-            if end is None:
-                self._is_full = True
                 break
-            self._begin(self.waiting.popleft(), lease)
-            chunks.append(_chunk(sequence, lease, end, is_first=True))
-            max_tokens -= end - lease.num_computed
-        self.waiting.extendleft(reversed(deferred))
+            if end is None and not self._displace_for(sequence, chunks):
+                return _Outcome.NO_ROOM
+        if end is None:
+            # Cached units can lie so scattered that they pin the budget. An empty cache always has room.
+            self.cache.evict_all()
+            lease = self._open(sequence, 0)
+            lease.is_private = sequence.needs_empty_cache
+            end = self._place(sequence, lease, max_tokens)
+            assert end is not None
+        self.waiting.remove(sequence)
+        self._begin(sequence, lease)
+        chunks.append(_chunk(sequence, lease, end, is_first=True))
+        return _Outcome.ADMITTED
 
     def _open(self, sequence: Sequence, limit: int) -> Lease:
         asked = OptionalRows() if sequence.stream is None else sequence.stream.remaining()
@@ -181,8 +308,10 @@ class Scheduler:
         """Reserve a first chunk and return its end, or else close the lease."""
         length = len(sequence.tokens)
         end = min(length, lease.num_computed + min(max_tokens, sequence.request.max_chunk_tokens))
-        if self.cache.could_fit(lease, self.running.values(), length) and self.cache.reserve(
-            lease, end, length
+        if (
+            len(self.running) < self._max_num_seqs
+            and self.cache.could_fit(lease, self.running.values(), length)
+            and self.cache.reserve(lease, end, length)
         ):
             return end
         self.cache.close(lease, keep=False)
@@ -198,6 +327,7 @@ class Scheduler:
         lease.tokens = sequence.tokens
         sequence.seat = self._free_seats.pop() if self._free_seats else len(self.running)
         sequence.lease = self.running[sequence] = lease
+        request.share.num_running += 1
         if self._prefix_caching:
             length, boundaries = request.num_prompt_tokens, request.prompt.boundaries
             for point in (

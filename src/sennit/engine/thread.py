@@ -70,7 +70,9 @@ class EngineThread:
             failure.__cause__ = error
             self._refuse(failure)
         for sequence in (*core.scheduler.running, *core.scheduler.waiting):
-            sequence.request.fail(self.failure)
+            if sequence.request.num_unfinished:
+                sequence.request.fail(self.failure)
+        core.model.cache.release()  # a caller may still hold a request, and through it the pools
         while not commands.empty():
             if (entry := commands.get()) is not None:
                 entry[1].set_exception(self.failure)

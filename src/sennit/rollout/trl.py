@@ -1,6 +1,7 @@
 """The `rollout_func` of TRL's GRPOTrainer."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from sennit import validation as check
@@ -26,17 +27,33 @@ class TrlRolloutFunc:
         """One completion for each entry, since TRL has already repeated each prompt for its group."""
         # The trainer's own method, so that templates, tools and special tokens are as in its other modes.
         prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
-        if images:
+        if trainer.tools:
+            # TRL asks this function for the first turn only, and samples the turns after a tool's result itself.
+            trainer._generate_single_turn = partial(self._next_turn, trainer)
+        token_ids, logprobs = self._sample(trainer, prompt_ids, images, is_first_turn=True)
+        return {"prompt_ids": prompt_ids, "completion_ids": token_ids, "logprobs": logprobs}
+
+    def _next_turn(
+        self, trainer: Any, prompt_ids: list[list[int]], images: Any, *_: Any, **__: Any
+    ) -> tuple[list[Any], list[Any], None]:
+        """In place of the trainer's own method, which gives no logprobs. The last item is a sampling mask."""
+        return *self._sample(trainer, prompt_ids, images, is_first_turn=False), None
+
+    def _sample(
+        self, trainer: Any, prompt_ids: list[list[int]], images: Any, *, is_first_turn: bool
+    ) -> tuple[list[Any], list[Any]]:
+        if images and any(images):
             raise InvalidArgumentError("a prompt holds an image; Sennit samples from text only")
+        if not prompt_ids:
+            return [], []
         rollout = self._synced(trainer)
         room = max(rollout.max_model_len - max(map(len, prompt_ids)), 1)
-        completions = rollout.complete(prompt_ids, _read_settings(trainer, room))
+        settings = _read_settings(trainer, room)
+        if not is_first_turn:  # earlier turns have used up part of the completion's length
+            settings = replace(settings, max_new_tokens=min(settings.max_new_tokens, room))
+        completions = rollout.complete(prompt_ids, settings)
         rollout.release_cache()  # the backward pass needs the memory more
-        return {
-            "prompt_ids": prompt_ids,
-            "completion_ids": [completion.token_ids for completion in completions],
-            "logprobs": [completion.logprobs for completion in completions],
-        }
+        return [each.token_ids for each in completions], [each.logprobs for each in completions]
 
     def _synced(self, trainer: Any) -> Rollout:
         step = trainer.state.global_step

@@ -5,6 +5,7 @@ import time
 from typing import Any, TypeVar
 
 from sennit import validation as check
+from sennit.engine.allowance import OverAllowanceError, allowance
 from sennit.engine.engine import Engine
 from sennit.errors import InvalidArgumentError
 from sennit.server import prompts
@@ -48,10 +49,10 @@ class Api:
 
     def tokenize(self, given: Any) -> Json:
         body = self._parse(TokenizeBody, given)
-        tokenizer = self._intake.need_tokenizer("/tokenize")
+        bounded = prompts.roomy_tokenizer(self._intake, "/tokenize")
         if body.prompt is not None and body.messages is None:
             with blaming("prompt"):
-                tokens = tokenizer.encode(body.prompt, body.add_special_tokens is not False)
+                tokens = bounded.encode(body.prompt, body.add_special_tokens is not False)
         elif body.messages is not None and body.prompt is None:
             if body.add_special_tokens:
                 raise check.refuse("add_special_tokens", True, "false, since the chat template places them")
@@ -60,7 +61,7 @@ class Api:
             raise InvalidArgumentError(
                 "the body has both or neither of prompt and messages; expected one", "prompt"
             )
-        names = list(map(tokenizer.backend.id_to_token, tokens)) if body.return_token_strs else None
+        names = list(map(bounded.tokenizer.backend.id_to_token, tokens)) if body.return_token_strs else None
         return {
             "count": len(tokens),
             "max_model_len": self._engine.max_model_len,
@@ -70,11 +71,12 @@ class Api:
 
     def detokenize(self, given: Any) -> Json:
         tokens = self._parse(DetokenizeBody, given).tokens
+        bounded = prompts.roomy_tokenizer(self._intake, "/detokenize")
+        if len(tokens) > bounded.max_tokens:
+            raise check.refuse("tokens", tokens, f"at most {bounded.max_tokens} ids")
         for token in (min(tokens), max(tokens)) if tokens else ():
             check.integer("tokens", token, 0, self._engine.vocab_size - 1)
-        return {
-            "prompt": self._intake.need_tokenizer("/detokenize").decode(tokens, skip_special_tokens=False)
-        }
+        return {"prompt": bounded.tokenizer.decode(tokens, skip_special_tokens=False)}
 
     def model(self, name: str | None = None) -> Json:
         """The served model's entry. Any name but its own and its aliases is refused."""
@@ -101,3 +103,5 @@ class Api:
                 f"{num_prompts} prompts times n={reprlib.repr(n)} is more than the limit of {limit}; split the request",
                 "n" if n > 1 else "prompt",
             )
+        if num_prompts * n > allowance.get().max_sequences:
+            raise OverAllowanceError

@@ -10,19 +10,19 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 
 from sennit.errors import GenerationError, SennitError
 from sennit.llm import LLM
-from sennit.server import wire
 from sennit.server.api import Api
 from sennit.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from sennit.server.call import Call
 from sennit.server.guard import Guard
+from sennit.server.lanes import Lanes
 from sennit.server.metrics import Metrics
 from sennit.server.relay import Relay
 from sennit.server.responses import CallResponse, error_response, json_response
 from sennit.server.settings import Settings
+from sennit.server.uploads import Uploads
 from sennit.server.wire import ApiError, Json
 from sennit.version import __version__
 
@@ -37,22 +37,20 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
     # FastAPI's documentation pages would have the browser fetch scripts from other sites.
     app = FastAPI(title="Sennit", version=__version__, docs_url=None, redoc_url=None)
     app.state.relay = relay
+    app.state.lanes = lanes = Lanes(settings)
 
-    # Parsing, rendering and tokenizing run on worker threads.
     def generating(prepare: Callable[[Any], Call]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             arrival_time = time.perf_counter()
             relay.check_room(1)
-            data = await read_body(request, settings)
-            call = await asyncio.to_thread(lambda: prepare(wire.decode(data)))
+            call = await lanes.run(request, prepare)
             return CallResponse(call, relay, settings, arrival_time)
 
         return endpoint
 
     def answering(answer: Callable[[Any], Json]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
-            data = await read_body(request, settings)
-            return await asyncio.to_thread(lambda: json_response(answer(wire.decode(data))))
+            return await lanes.run(request, lambda given: json_response(answer(given)))
 
         return endpoint
 
@@ -120,25 +118,10 @@ def _add_posts(app: FastAPI, routes: dict[str, tuple[type[Body], Endpoint]]) -> 
     app.openapi = describe  # type: ignore[method-assign]
 
 
-async def read_body(request: Request, settings: Settings) -> bytearray:
+async def read_body(request: Request, settings: Settings) -> bytes:
     """Raises `ApiError` if it is too large or too slow."""
-
-    def check_size(num_bytes: int) -> None:
-        if num_bytes > settings.max_body_bytes:
-            raise ApiError(
-                413, f"the body is over the limit of {settings.max_body_bytes} bytes; send less at once"
-            )
-
-    check_size(int(request.headers.get("content-length", 0)))
-    data = bytearray()
-    try:
-        async with asyncio.timeout(settings.stall_seconds):
-            async for part in request.stream():
-                check_size(len(data) + len(part))
-                data += part
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, f"the body didn't arrive whole within {settings.stall_seconds:g} s") from None
-    return data
+    async with Uploads(settings).receive(request) as upload:
+        return upload.read()
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -3,10 +3,13 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar
 
+from sennit.engine.allowance import allowance
 from sennit.engine.connectors import HiddenStatesParams
 from sennit.engine.engine import Engine
 from sennit.engine.outputs import Delta, RequestOutput
@@ -17,8 +20,10 @@ from sennit.errors import DeadEndError, InvalidArgumentError
 from sennit.server import hidden
 from sennit.server.bodies import GenerationBody, Sampling
 from sennit.server.logprobs import Speller
-from sennit.server.settings import MAX_REPLY_ENTRIES, Settings
-from sennit.server.wire import ApiError, Json, blaming
+from sennit.server.settings import MAX_CALL_TOKENS, MAX_REPLY_ENTRIES, Settings
+from sennit.server.wire import ApiError, Json, Lazy, blaming, settled
+
+_BYTES_PER_TOKEN = 40  # an integer, and its place in a list
 
 
 class Call(ABC):
@@ -32,6 +37,7 @@ class Call(ABC):
         self, engine: Engine, settings: Settings, body: GenerationBody, taps: HiddenStatesParams | None
     ) -> None:
         self.requests: list[Request] = []  # one for each prompt
+        self.num_bytes = 0  # that the requests hold while they wait, roughly, apart from their constraint
         self.is_stream = body.stream
         self._engine, self._settings, self._body, self._taps = engine, settings, body, taps
         self._speller = Speller(engine.intake.tokenizer, body.return_tokens_as_token_ids)
@@ -46,19 +52,25 @@ class Call(ABC):
 
     def response(self) -> Json:
         """The whole reply. It waits for the requests, and raises `ApiError` if one failed."""
-        choices: list[Json] = []
-        for request in self.requests:
-            for sample in self.result(request).outputs:
+        reply: Json = settled(self.lazy_response())
+        return reply
+
+    def lazy_response(self) -> Lazy:
+        samples = [(request, sample) for request in self.requests for sample in self.result(request).outputs]
+
+        def choices() -> Iterator[Lazy]:
+            for index, (request, sample) in enumerate(samples):
                 whole = Delta(
                     sample.index, sample.text, sample.token_ids, sample.logprobs, sample.finish_reason
                 )
-                choice = self._choice(len(choices), request, whole)
+                choice = self._choice(index, request, whole)
                 assert choice is not None
-                choices.append(choice | hidden.choice_fields(request, sample.hidden_states))
-        num_tokens = sum(len(sample.token_ids) for x in self.requests for sample in x.output.outputs)
-        reply = {**self._head, "choices": choices, "usage": self._usage(num_tokens), **self._top_fields()}
-        if (path := choices[0].get("hidden_states_path")) is not None:
-            reply["kv_transfer_params"] = {"hidden_states_path": path}
+                yield Lazy(choice | hidden.choice_fields(request, sample.hidden_states))
+
+        num_tokens = sum(len(sample.token_ids) for _, sample in samples)
+        reply = Lazy(self._head, choices=choices(), usage=self._usage(num_tokens), **self._top_fields())
+        if isinstance(path := samples[0][1].hidden_states, Path):
+            reply["kv_transfer_params"] = {"hidden_states_path": str(path)}
         return reply
 
     def chunk(self, position: int, delta: Delta) -> Json | None:
@@ -67,7 +79,7 @@ class Call(ABC):
         choice = self._choice(position * self._body.n + delta.index, self.requests[position], delta)
         if choice is None:
             return None
-        chunk = {**self._head, "choices": [choice], **self._top_fields()}
+        chunk = {**self._head, "choices": [settled(Lazy(choice))], **self._top_fields()}
         if (options := self._body.stream_options).include_usage:
             chunk["usage"] = (
                 self._usage(self._num_streamed_tokens) if options.continuous_usage_stats else None
@@ -117,6 +129,19 @@ class Call(ABC):
             hidden_states=self._taps,
         )
 
+    def _collect(self, given: Iterable[Prompt]) -> list[Prompt]:
+        """Stops making prompts as soon as they are too long together."""
+        prompts, num_tokens, most = [], 0, max(MAX_CALL_TOKENS, self._engine.max_model_len)
+        for prompt in given:
+            allowance.get().check()
+            prompts.append(prompt)
+            if (num_tokens := num_tokens + len(prompt.token_ids)) > most:
+                raise InvalidArgumentError(
+                    f"the prompts have {num_tokens} tokens or more, and the limit is {most}; split the request",
+                    "prompt",
+                )
+        return prompts
+
     def _add_requests(self, prompts: list[Prompt], params: SamplingParams, *, repeats_prompt: bool) -> None:
         """Checks the most that the reply could hold before anything is computed."""
         per_prompt_token = repeats_prompt + (
@@ -128,9 +153,11 @@ class Call(ABC):
             room = (MAX_REPLY_ENTRIES - num_entries) // (len(prompts) * params.n * per_reply_token)
             params = replace(params, max_tokens=max(room, params.min_tokens, 1))
         num_bytes = 0
+        requests = self._engine.intake.requests(prompts, params)
         for prompt in prompts:
             with blaming(self._constraint_field, "structured_outputs"), blaming("hidden_states", "layers"):
-                request = self._engine.prepare(prompt, params)
+                request = next(requests)
+            self.num_bytes += _BYTES_PER_TOKEN * len(prompt.token_ids) + len(prompt.text or "")
             num_entries += params.n * per_reply_token * (request.max_length - request.num_prompt_tokens)
             if num_entries > MAX_REPLY_ENTRIES:
                 raise InvalidArgumentError(

@@ -9,7 +9,7 @@ from sennit.engine.connectors import HiddenStatesParams
 from sennit.engine.engine import Engine
 from sennit.engine.outputs import Delta
 from sennit.engine.request import Request
-from sennit.errors import InvalidArgumentError
+from sennit.errors import ConstraintError, InvalidArgumentError
 from sennit.server.bodies import ChatBody, NamedTool
 from sennit.server.call import Call
 from sennit.server.logprobs import chat_logprobs, ranked_logprobs
@@ -45,8 +45,35 @@ class ChatCall(Call):
         )
         ids = map(engine.intake.need_tokenizer("chat").backend.token_to_id, self._format.special_markers)
         prompt = replace(prompt, kept_tokens=frozenset(token for token in ids if token is not None))
-        with blaming("messages", "prompt"):
-            self._add_requests([prompt], params, repeats_prompt=False)
+        try:
+            with blaming("messages", "prompt"):
+                self._add_requests([prompt], params, repeats_prompt=False)
+        except ConstraintError as error:
+            raise (None if error.is_limit else self._faulty_tool()) or error from None
+
+    def _faulty_tool(self) -> ConstraintError | None:
+        """The first tool whose call can't be enforced, if that is why the whole grammar failed."""
+        choice, intake = self._body.tool_choice, self._engine.intake
+        tokenizer = intake.need_tokenizer("chat")
+
+        def failure(tools: list[Json]) -> ConstraintError | None:
+            try:
+                intake.grammars.compile(self._format.grammar(tools, None, False, "", tokenizer), tokenizer)
+            except ConstraintError as error:
+                return error
+            return None
+
+        suspects = self._tools or []
+        if isinstance(choice, NamedTool):
+            suspects = [tool for tool in suspects if tool["function"]["name"] == choice.function.name]
+        while len(suspects) > 1:
+            half = len(suspects) // 2
+            suspects = suspects[:half] if failure(suspects[:half]) else suspects[half:]
+        if not suspects or (error := failure(suspects)) is None:
+            return None
+        named = ConstraintError(f"the tool {suspects[0]['function']['name']!r:.60}", error.cause)
+        named.argument = "tools"
+        return named
 
     def _callable_tools(self) -> list[Json] | None:
         body, choice = self._body, self._body.tool_choice

@@ -26,7 +26,9 @@ class CompletionCall(Call):
         params = self._params(
             max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=max(counts, default=None)
         )
-        prompts = [completion_prompt(engine.intake, body, given) for given in as_batch(body.prompt)]
+        prompts = self._collect(
+            completion_prompt(engine.intake, body, given) for given in as_batch(body.prompt)
+        )
         self._add_requests(prompts, params, repeats_prompt=body.echo or body.return_token_ids)
 
     def _choice(self, index: int, request: Request, delta: Delta) -> Json | None:

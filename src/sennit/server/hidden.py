@@ -1,6 +1,5 @@
 """Hidden states in replies: inline, or as the path of a file."""
 
-import base64
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from sennit.errors import InvalidArgumentError
 from sennit.extract import SafetensorsConnector
 from sennit.server.bodies import GenerationBody
 from sennit.server.settings import MAX_INLINE_BYTES, Settings
-from sennit.server.wire import Json, blaming
+from sennit.server.wire import Base64, Json, Lazy, blaming
 
 
 class HiddenStatesPolicy:
@@ -80,11 +79,9 @@ def choice_fields(request: Request, states: Any) -> Json:
         return {}
     if isinstance(states, Path):
         return {"hidden_states_path": str(states)}
-    data = base64.b64encode(states.astype("<f4", copy=False).tobytes()).decode()
+    data = Base64(memoryview(states.astype("<f4", copy=False).ravel()).cast("B"))
     layers = list(request.taps.layers)
-    return {
-        "hidden_states": {"layers": layers, "dtype": "float32", "shape": list(states.shape), "data": data}
-    }
+    return {"hidden_states": Lazy(layers=layers, dtype="float32", shape=list(states.shape), data=data)}
 
 
 def remove_files(request: Request) -> None:

@@ -1,11 +1,11 @@
 """Logprobs in the shapes of the two endpoints."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sennit.engine.outputs import LogprobRow
-from sennit.server.wire import Json
+from sennit.server.wire import Json, Lazy
 from sennit.text import Tokenizer
 
 FLOOR = -9999.0  # JSON has no minus infinity
@@ -41,7 +41,9 @@ def chat_logprobs(speller: Speller, rows: Sequence[LogprobRow]) -> Json:
             "bytes": list(speller.bytes(token)),
         }
 
-    return {"content": [{**entry(*row.chosen), "top_logprobs": [entry(*x) for x in row.top]} for row in rows]}
+    return Lazy(
+        content=({**entry(*row.chosen), "top_logprobs": [entry(*x) for x in row.top]} for row in rows)
+    )
 
 
 def legacy_logprobs(
@@ -53,22 +55,22 @@ def legacy_logprobs(
             by_name.setdefault(speller.name(token), _finite(logprob))
         return by_name
 
-    return {
-        "tokens": [speller.name(token) for token in tokens],
-        "token_logprobs": [None if row is None else _finite(row.chosen[1]) for row in rows],
-        "top_logprobs": [None if row is None else top(row) for row in rows],
-        "text_offset": offsets,
-    }
+    return Lazy(
+        tokens=[speller.name(token) for token in tokens],
+        token_logprobs=[None if row is None else _finite(row.chosen[1]) for row in rows],
+        top_logprobs=(None if row is None else top(row) for row in rows),
+        text_offset=offsets,
+    )
 
 
-def ranked_logprobs(rows: Sequence[LogprobRow | None]) -> list[Json | None]:
+def ranked_logprobs(rows: Sequence[LogprobRow | None]) -> Iterator[Json | None]:
     """vLLM's `prompt_logprobs`."""
-    return [
+    return (
         None
         if row is None
         else {str(token): {**vars(entry), "logprob": _finite(entry.logprob)} for token, entry in row.items()}
         for row in rows
-    ]
+    )
 
 
 class Offsets:

@@ -7,13 +7,15 @@ import logging
 import signal
 import socket
 import sys
+import time
 
 import uvicorn
 from fastapi import FastAPI
 
 from sennit.errors import InvalidArgumentError
+from sennit.server.connections import IDLE_SECONDS, LoopErrors, Sweeper
 
-_IDLE_CONNECTION_SECONDS = 75  # longer than clients keep theirs, so that a request never meets a close
+_TICKS_PER_SWEEP = 5  # uvicorn ticks ten times a second
 _LAST_WRITE_SECONDS = 2
 # The engine needs the GIL after every step, and by default a busy worker thread keeps it waiting for 5 ms.
 _SWITCH_SECONDS = 0.0005
@@ -58,18 +60,26 @@ class _Server(uvicorn.Server):
                 log_config=None,
                 access_log=False,
                 proxy_headers=False,
-                timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+                timeout_keep_alive=IDLE_SECONDS,
                 timeout_graceful_shutdown=int(drain_seconds) + 1 + _LAST_WRITE_SECONDS,
             )
         )
-        self._relay, self._drain_seconds = app.state.relay, drain_seconds
+        self._state, self._drain_seconds = app.state, drain_seconds
+        self._sweeper = Sweeper()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_exception_handler(LoopErrors())
         await super().startup(sockets)
         for listener in sockets or ():
             host, port = listener.getsockname()[:2]
             print(f"Serving at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr)
 
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_PER_SWEEP == 0:
+            self._sweeper.sweep(self.server_state.connections, time.monotonic())
+        return await super().on_tick(counter)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._relay.abort_all)
+        for stage in (self._state.lanes, self._state.relay):
+            asyncio.get_running_loop().call_later(self._drain_seconds, stage.abort_all)
         await super().shutdown(sockets)

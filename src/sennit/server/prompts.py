@@ -6,9 +6,12 @@ from typing import Any
 from sennit import validation as check
 from sennit.engine.intake import Intake
 from sennit.engine.request import Prompt
+from sennit.engine.tokenizing import BoundedTokenizer
+from sennit.errors import PromptTooLongError
 from sennit.server.bodies import ChatBody, CompletionBody, PromptOptions, TemplateOptions
 from sennit.server.parsing import ReplyFormat
 from sennit.server.plain_tools import spell_out_tools
+from sennit.server.settings import MAX_TEXT_TOKENS
 from sennit.server.wire import Json, blaming
 from sennit.text import ChatPrompt
 from sennit.text.messages import check_tools_are_shown
@@ -18,11 +21,23 @@ def as_batch(prompt: Any) -> list[Any]:
     return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
 
 
+def roomy_tokenizer(intake: Intake, purpose: str) -> BoundedTokenizer:
+    """For text that needn't fit the context, since it is only shown or will be truncated."""
+    most = max(MAX_TEXT_TOKENS, 2 * intake.max_model_len)
+
+    def too_long(size: str) -> PromptTooLongError:
+        return PromptTooLongError(
+            f"the text has {size}, and at most {most} tokens are handled at once; split it"
+        )
+
+    return BoundedTokenizer(intake.need_tokenizer(purpose), most, too_long)
+
+
 def completion_prompt(intake: Intake, body: CompletionBody, given: str | list[int]) -> Prompt:
     with blaming("prompt"):
         if body.truncate_prompt_tokens is not None:
             if isinstance(given, str):
-                given = intake.need_tokenizer("a text prompt").encode(given, body.add_special_tokens)
+                given = roomy_tokenizer(intake, "a text prompt").encode(given, body.add_special_tokens)
             given = truncate(intake, body, given, body.max_tokens)
         prompt = intake.prompt(given, add_special_tokens=body.add_special_tokens)
     return replace(prompt, cache_salt=body.cache_salt)
@@ -31,6 +46,7 @@ def completion_prompt(intake: Intake, body: CompletionBody, given: str | list[in
 def chat_prompt(intake: Intake, body: ChatBody, max_tokens: int | None) -> Prompt:
     with blaming("messages", "prompt"):
         if body.truncate_prompt_tokens is None:
+            intake.bounded_tokenizer("chat").require_small([body.messages, tool_schemas(body)])
             messages, options = _template_input(intake, body, body.messages)
             prompt = intake.chat_prompt(messages, body.cache_salt, **options)
             _check_tools_are_shown(body, prompt.text or "")
@@ -44,7 +60,7 @@ def render(intake: Intake, body: TemplateOptions, messages: list[Json]) -> ChatP
     """A chat's tokens, even if they don't fit the context."""
     with blaming("messages"):
         messages, options = _template_input(intake, body, messages)
-        chat = intake.need_tokenizer("chat").encode_chat(messages, **options)
+        chat = roomy_tokenizer(intake, "chat").encode_chat(messages, **options)
     _check_tools_are_shown(body, chat.text)
     return chat
 

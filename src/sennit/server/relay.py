@@ -3,18 +3,25 @@
 import asyncio
 import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from sennit.engine.constraint import Constraint
 from sennit.engine.engine import Engine
 from sennit.engine.outputs import Delta, RequestOutput
 from sennit.server.call import Call
 from sennit.server.hidden import remove_files
 from sennit.server.metrics import Metrics
 from sennit.server.wire import ApiError
+
+# Unfinished calls may hold this much, plus half the size of the weights.
+# Medium calls may take that to twice as much, so large ones can't shut them out. A small call always passes.
+_QUEUE_BYTES = 24 << 20
+_SMALL_CALL_BYTES, _MEDIUM_CALL_BYTES = 16 << 10, 1 << 20
+_SPARE_SHARE = 16  # one place in so many is added for calls of one sequence
 
 
 @dataclass(eq=False)
@@ -40,7 +47,9 @@ class Relay:
 
     def __init__(self, engine: Engine, max_sequences: int, metrics: Metrics) -> None:
         self._engine, self._max_sequences, self._metrics = engine, max_sequences, metrics
-        self._num_sequences = 0
+        self._num_sequences = self._num_bytes = 0
+        self._max_bytes = _QUEUE_BYTES + int(engine.token_cost(1).weight_bytes) // 2
+        self._constraints: Counter[Constraint] = Counter()  # calls share them, and each is counted once
         self._tickets: set[Ticket] = set()
         self._inbox: deque[tuple[Ticket, int, Delta | None]] = deque()  # None when a request is done
         self._is_wake_due = False
@@ -51,7 +60,8 @@ class Relay:
 
     def check_room(self, num_sequences: int) -> None:
         self.check_engine()
-        if self._num_sequences + num_sequences > self._max_sequences:
+        spare = self._max_sequences // _SPARE_SHARE if num_sequences == 1 else 0
+        if self._num_sequences + num_sequences > self._max_sequences + spare:
             raise ApiError(
                 429,
                 f"the queue holds {self._num_sequences} sequences, and its limit is {self._max_sequences}; try again later",
@@ -61,6 +71,7 @@ class Relay:
     def open(self, call: Call, arrival_time: float) -> Ticket:
         num_sequences = sum(request.params.n for request in call.requests)
         self.check_room(num_sequences)
+        self._hold(call)
         self._num_sequences += num_sequences
         self._loop = asyncio.get_running_loop()
         ticket = Ticket(call, arrival_time, len(call.requests))
@@ -88,6 +99,30 @@ class Relay:
     def abort_all(self) -> None:
         """Each unfinished call ends with an error."""
         self._engine.abort(request for ticket in self._tickets for request in ticket.call.requests)
+
+    def _hold(self, call: Call) -> None:
+        constraint = call.requests[0].constraint
+        is_new = constraint is not None and constraint not in self._constraints
+        num_bytes = call.num_bytes + (constraint.num_bytes if constraint and is_new else 0)
+        limit = self._max_bytes * (2 if num_bytes <= _MEDIUM_CALL_BYTES else 1)
+        if self._tickets and num_bytes > _SMALL_CALL_BYTES and self._num_bytes + num_bytes > limit:
+            raise ApiError(
+                429,
+                f"the queue's prompts and constraints take {self._num_bytes} bytes, these take {num_bytes}, and "
+                f"the limit is {limit}; try again later",
+                code="queue_full",
+            )
+        self._num_bytes += num_bytes
+        if constraint is not None:
+            self._constraints[constraint] += 1
+
+    def _let_go(self, call: Call) -> None:
+        self._num_bytes -= call.num_bytes
+        if (constraint := call.requests[0].constraint) is not None:
+            self._constraints[constraint] -= 1
+            if not self._constraints[constraint]:
+                del self._constraints[constraint]
+                self._num_bytes -= constraint.num_bytes
 
     def _on_delta(self, ticket: Ticket, position: int, delta: Delta) -> None:
         self._inbox.append((ticket, position, delta))
@@ -135,6 +170,7 @@ class Relay:
         ticket.num_unfinished -= 1
         if not ticket.num_unfinished:
             self._tickets.remove(ticket)
+            self._let_go(ticket.call)
             if ticket.is_abandoned:
                 self._discard(ticket)
             elif ticket.error is None:

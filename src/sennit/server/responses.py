@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Iterator
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -16,6 +17,7 @@ from sennit.server.wire import ApiError, Json
 _log = logging.getLogger("sennit.server")
 
 _MAX_DELTAS_PER_WRITE = 64  # so that one stream's backlog doesn't keep the loop from the others
+_WRITE_BYTES = 1 << 18  # a longer reply is made and sent in parts
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -48,13 +50,12 @@ class CallResponse(Response):
         try:
             if self._call.is_stream:
                 await self._stream(ticket, send)
-            elif (response := await self._whole(ticket)) is not None:
-                watcher.cancel()  # from here, the end of the response would look like a disconnect
-                await response(scope, receive, send)
+            else:
+                await self._whole(ticket, watcher, scope, receive, send)
             is_delivered = ticket.error is None
         except TimeoutError:
             _log.warning(
-                "a client read nothing for %g s, so its stream was ended", self._settings.stall_seconds
+                "a client read nothing for %g s, so its reply was ended", self._settings.stall_seconds
             )
         finally:
             watcher.cancel()
@@ -66,21 +67,38 @@ class CallResponse(Response):
             pass
         self._relay.abandon(ticket)
 
-    async def _whole(self, ticket: Ticket) -> Response | None:
+    async def _whole(
+        self, ticket: Ticket, watcher: asyncio.Task[None], scope: Scope, receive: Receive, send: Send
+    ) -> None:
         while not ticket.is_over:
             await ticket.news.wait()
             ticket.news.clear()
         if ticket.is_abandoned:
-            return None
+            return
         if ticket.error is not None:
-            return error_response(_logged(ticket.error))
-        return await asyncio.to_thread(lambda: json_response(self._call.response()))
+            return await error_response(_logged(ticket.error))(scope, receive, send)
+        pieces = self._pieces()
+        data = await asyncio.to_thread(_take, pieces)
+        headers = [(b"content-type", b"application/json")]
+        if len(data) < _WRITE_BYTES:
+            headers.append((b"content-length", b"%d" % len(data)))
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        while len(data) >= _WRITE_BYTES:
+            await self._write(send, data)
+            if ticket.is_abandoned:
+                return
+            data = await asyncio.to_thread(_take, pieces)
+        watcher.cancel()  # from here, the end of the response would look like a disconnect
+        await self._write(send, data, more=False)
+
+    def _pieces(self) -> Iterator[bytes]:
+        yield from wire.pieces(self._call.lazy_response())
+
+    async def _write(self, send: Send, data: bytes, *, more: bool = True) -> None:
+        async with asyncio.timeout(self._settings.stall_seconds):
+            await send({"type": "http.response.body", "body": data, "more_body": more})
 
     async def _stream(self, ticket: Ticket, send: Send) -> None:
-        async def write(data: bytes, more: bool = True) -> None:
-            async with asyncio.timeout(self._settings.stall_seconds):
-                await send({"type": "http.response.body", "body": data, "more_body": more})
-
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._settings.keep_alive_seconds
@@ -88,12 +106,12 @@ class CallResponse(Response):
             data = await self._next_events(ticket, deadline)
             # Tokens that show nothing, as in a tool call, are silence too.
             if data or loop.time() >= deadline:
-                await write(data or b": keep-alive\n\n")
+                await self._write(send, data or b": keep-alive\n\n")
                 deadline = loop.time() + self._settings.keep_alive_seconds
         if ticket.is_abandoned:
             return
         last = self._call.last_chunk() if ticket.error is None else _logged(ticket.error).body()
-        await write(_event(last) + b"data: [DONE]\n\n", more=False)
+        await self._write(send, _event(last) + b"data: [DONE]\n\n", more=False)
 
     async def _next_events(self, ticket: Ticket, deadline: float) -> bytes:
         """Empty if the deadline comes first, or the deltas show nothing."""
@@ -104,13 +122,25 @@ class CallResponse(Response):
             timer = asyncio.get_running_loop().call_at(deadline, ticket.news.set)
             await ticket.news.wait()
             timer.cancel()
-        deltas = [ticket.deltas.popleft() for _ in range(min(len(ticket.deltas), _MAX_DELTAS_PER_WRITE))]
-        if self._call.requests[0].params.prompt_logprobs is not None:  # an echo makes a long chunk
+        echoes = self._call.requests[0].params.prompt_logprobs is not None  # which makes a long chunk
+        count = min(len(ticket.deltas), 1 if echoes else _MAX_DELTAS_PER_WRITE)
+        deltas = [ticket.deltas.popleft() for _ in range(count)]
+        if echoes:
             return await asyncio.to_thread(self._events, deltas)
         return self._events(deltas)
 
     def _events(self, deltas: list[tuple[int, Delta]]) -> bytes:
         return b"".join(_event(self._call.chunk(position, delta)) for position, delta in deltas)
+
+
+def _take(pieces: Iterator[bytes]) -> bytes:
+    """Fewer than `_WRITE_BYTES` only at the end."""
+    data = bytearray()
+    for piece in pieces:
+        data += piece
+        if len(data) >= _WRITE_BYTES:
+            break
+    return bytes(data)
 
 
 def _event(chunk: Json | None) -> bytes:

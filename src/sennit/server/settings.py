@@ -10,6 +10,8 @@ from sennit.errors import InvalidArgumentError
 MAX_TOP_LOGPROBS = 128
 MAX_LIST_LENGTH = 1024  # of tools, logit_bias and stop_token_ids
 MAX_MESSAGES = 16384
+MAX_CALL_TOKENS = 1 << 19  # of all a call's prompts, unless one context is longer
+MAX_TEXT_TOKENS = 1 << 17  # of text that needn't fit the context, unless that is over half as long
 MAX_REPLY_ENTRIES = 1 << 22  # logprobs and repeated prompt tokens, over all choices
 MAX_INLINE_BYTES = 128 << 20  # of hidden states, before base64
 

@@ -1,9 +1,11 @@
 """JSON in and out, and errors in OpenAI's shape."""
 
+import base64
 import codecs
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import pydantic_core
@@ -12,6 +14,7 @@ from sennit.errors import InvalidArgumentError, PromptTooLongError, SennitError
 
 Json = dict[str, Any]
 
+_BASE64_BYTES = 3 << 16  # whole groups of three, so that the pieces join
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":"))
 
@@ -48,6 +51,8 @@ def blaming(field: str, *aliases: str) -> Iterator[None]:
         yield
     except InvalidArgumentError as error:
         if error.argument is None or error.argument in aliases:
+            if error.argument == "structured_outputs" and str(error).startswith(f"{error.argument} "):
+                error.args = (field + str(error).removeprefix(error.argument),)
             error.argument = field
         raise
 
@@ -61,5 +66,48 @@ def decode(data: bytes | bytearray) -> Any:
         raise InvalidArgumentError(f"the body can't be read ({error}); expected JSON in UTF-8") from None
 
 
-def encode(value: Json) -> bytes:
+def encode(value: Any) -> bytes:
     return _ENCODER.encode(value).encode(errors="replace")
+
+
+class Lazy(dict[str, Any]):
+    """An object whose members may be iterators, `Base64` or `Lazy`. A large reply is never whole in memory."""
+
+
+@dataclass(frozen=True)
+class Base64:
+    """Bytes that a reply shows as a string."""
+
+    data: memoryview
+
+
+def pieces(value: Any) -> Iterator[bytes]:
+    """The JSON of a lazy value, bit by bit."""
+    if isinstance(value, Iterator):
+        yield b"["
+        for index, item in enumerate(value):
+            yield b"," * (index > 0)
+            yield from pieces(item)
+        yield b"]"
+    elif isinstance(value, Base64):
+        yield b'"'
+        for start in range(0, len(value.data), _BASE64_BYTES):
+            yield base64.b64encode(value.data[start : start + _BASE64_BYTES])
+        yield b'"'
+    elif isinstance(value, Lazy):
+        yield b"{"
+        for index, (key, item) in enumerate(value.items()):
+            yield b"," * (index > 0) + encode(key) + b":"
+            yield from pieces(item)
+        yield b"}"
+    else:
+        yield encode(value)
+
+
+def settled(value: Any) -> Any:
+    """A lazy value as plain data."""
+    if isinstance(value, Iterator):
+        return [settled(item) for item in value]
+    if isinstance(value, Base64):
+        return base64.b64encode(value.data).decode()
+    return {key: settled(item) for key, item in value.items()} if isinstance(value, Lazy) else value

@@ -11,6 +11,12 @@ from sennit.text import Tokenizer
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
+class _WrittenGrammar(StructuredOutputsParams):
+    @property
+    def is_callers_grammar(self) -> bool:
+        return False
+
+
 class GrammarWriter:
     """Collects rules. Each method returns an expression to use in later ones."""
 
@@ -57,4 +63,4 @@ class GrammarWriter:
         return f"{name} {self.marker(marker)}"
 
     def finish(self, start: str) -> StructuredOutputsParams:
-        return StructuredOutputsParams(grammar="\n".join([f"start: {start}", *self._rules]))
+        return _WrittenGrammar(grammar="\n".join([f"start: {start}", *self._rules]))

@@ -1,0 +1,79 @@
+"""A reply's place in its grammar: llguidance says which tokens may come next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+
+def is_dead_end(error: str) -> bool:
+    """Whether llguidance found no token to allow. Its other errors in mid-reply are limits."""
+    return error.startswith("NoExtension")
+
+
+class Constraint:
+    def __init__(self, start: LLMatcher, num_bytes: int = 0) -> None:
+        self.num_bytes = num_bytes  # that compiling took
+        self._start = start  # never advanced
+        self._own: LLMatcher | None = None
+        self._tokens: list[int] = []
+        self._can_look_ahead = True
+
+    def copy(self) -> Constraint:
+        """For another reply, from the start."""
+        return Constraint(self._start)
+
+    @property
+    def is_complete(self) -> bool:
+        """Nothing more can follow. After an error no token is allowed, which fails the request."""
+        return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    @property
+    def passed_limit(self) -> str | None:
+        """Which of llguidance's limits ended the reply, if one did."""
+        error = self._matcher.get_error()
+        return None if not error or is_dead_end(error) else error.splitlines()[0][:200]
+
+    def allowed(self, draft: Sequence[int] = ()) -> NDArray[np.int32]:
+        """A row of bits for the tokens that may come next, then one after each drafted token that fits."""
+        later = self._masks_after(draft) if draft and self._can_look_ahead else []
+        # Last, because llguidance keeps its latest mask for reuse, even across a rollback.
+        return np.stack([self._mask(), *later])
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._tokens.append(token)
+
+    @property
+    def _matcher(self) -> LLMatcher:
+        if self._own is None:
+            self._own = self._start.deep_copy()
+            for token in self._tokens:
+                self._own.consume_token(token)
+        return self._own
+
+    def _masks_after(self, draft: Sequence[int]) -> list[NDArray[np.int32]]:
+        """Goes ahead and rolls back, since a copy of the parser costs as much as the reply is long."""
+        matcher, rows, num_consumed = self._matcher, [], 0
+        for token in draft:
+            if matcher.is_stopped() or not matcher.try_consume_tokens([token]):
+                break
+            num_consumed += 1
+            if not matcher.is_stopped():
+                rows.append(self._mask())
+        if matcher.is_error() or not matcher.rollback(num_consumed):
+            # A guess passed a limit, or the grammar has no way back. Replay the reply, and guess no more.
+            self._own, self._can_look_ahead = None, False
+            return []
+        return rows
+
+    def _mask(self) -> NDArray[np.int32]:
+        matcher = self._matcher
+        bits = np.frombuffer(matcher.compute_bitmask(), np.int32)
+        return np.zeros_like(bits) if matcher.is_error() else bits

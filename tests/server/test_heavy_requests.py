@@ -1,0 +1,197 @@
+"""One client's heavy or silent connections leave the server to the others."""
+
+import asyncio
+import contextlib
+import json
+import resource
+import socket
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from sennit.engine.allowance import OverAllowanceError, allowance
+from sennit.server import connections, uploads, wire
+from sennit.server.lanes import Lanes
+from sennit.server.settings import MAX_TEXT_TOKENS, Settings
+from sennit.server.wire import ApiError
+from tests.server.harness import CHAT, COMPLETIONS, HELLO, Server, error_of, strict_json, wait_for
+from tests.support import worst
+
+
+def tool(name, schema):
+    return {"type": "function", "function": {"name": name, "parameters": {"properties": {"x": schema}}}}
+
+
+def test_a_deep_schema_is_refused_by_the_name_of_its_field(server):
+    error = error_of(server.post(CHAT, messages=HELLO, guided_json=worst.chain_of_references(2000)))
+    assert error["param"] == "guided_json"
+    assert error["message"].startswith("guided_json can't be enforced") and "limit" in error["message"]
+    assert server.post(COMPLETIONS, prompt="a", max_tokens=1).status_code == 200
+
+
+def test_an_error_names_the_tool_and_not_the_grammar(server):
+    tools = [tool("a", {}), tool("b", {"format": "path"}), tool("odd", {"uniqueItems": True}), tool("c", {})]
+    error = error_of(server.post(CHAT, messages=HELLO, tools=tools, tool_choice="required"))
+    assert error["param"] == "tools" and error["message"].startswith(
+        "the tool 'odd' can't be enforced: failed"
+    )
+    assert "uniqueItems" in error["message"] and "rule_" not in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/tokenize", {"prompt": "a" * 2 * MAX_TEXT_TOKENS}),
+        ("/tokenize", {"messages": [{"role": "user", "content": "a" * 2 * MAX_TEXT_TOKENS}]}),
+        ("/detokenize", {"tokens": [1] * (MAX_TEXT_TOKENS + 1)}),
+        (COMPLETIONS, {"prompt": "a" * 2 * MAX_TEXT_TOKENS, "truncate_prompt_tokens": 5}),
+    ],
+)
+def test_text_that_need_not_fit_the_context_is_bounded_too(server, path, body):
+    assert f"at most {MAX_TEXT_TOKENS}" in error_of(server.post(path, **body))["message"]
+
+
+def test_a_body_of_too_many_values_is_refused_unparsed(server):
+    assert "arrays and objects" in error_of(server.post(COMPLETIONS, prompt=[[]] * 140_000), 413)["message"]
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_punctuation_in_strings_is_no_value(monkeypatch, shift):
+    monkeypatch.setattr(uploads, "_SCANNED_TOGETHER", 7)
+    text = "a" * shift + '\\"[,{:\\\\"\\' * 20
+    uploads._check_values(json.dumps([text, text]).encode(), 128)
+    with pytest.raises(ApiError):
+        uploads._check_values(json.dumps([text, []]).encode(), 128)
+
+
+def test_a_long_reply_comes_in_parts_that_make_the_whole(server):
+    body = {"prompt": "Hello", "n": 8, "max_tokens": 30, "ignore_eos": True, "logprobs": 128}
+    response = server.post(COMPLETIONS, **body)
+    assert response.headers["transfer-encoding"] == "chunked"
+    assert [len(x["logprobs"]["top_logprobs"]) for x in strict_json(response.text)["choices"]] == [30] * 8
+
+
+def test_a_lazy_value_is_the_same_json_in_pieces():
+    def value():
+        data = wire.Base64(memoryview(bytes(range(256)) * 1000))
+        return wire.Lazy(a=iter([wire.Lazy(b=iter(()), c=data), {"é": None}]), d=[1])
+
+    assert b"".join(wire.pieces(value())) == wire.encode(wire.settled(value()))
+
+
+def test_a_call_that_fills_the_queue_leaves_room_for_one_sequence(server):
+    with server.paused(), server.send(COMPLETIONS, prompt="a", n=4096, max_tokens=200, ignore_eos=True):
+        server.wait_for_metrics(num_waiting=4096)
+        server.step(3)
+        assert error_of(server.post(COMPLETIONS, prompt="b", n=2), 429)
+        with server.send(COMPLETIONS, prompt="b", max_tokens=1) as light:
+            wait_for(lambda: server.metrics()["num_waiting"] == 4096 - 8 + 1)
+            server.step(1)
+            assert light.recv(100).startswith(b"HTTP/1.1 200")
+    server.wait_for_metrics(num_running=0, num_waiting=0)
+
+
+def test_waiting_calls_hold_bounded_memory(server):
+    body = {"prompt": "a", "stop": worst.STOPS}
+    with server.paused(), contextlib.ExitStack() as stack:
+        refusals = server.metrics().get("responses_total:429", 0)
+        for _ in range(10):
+            stack.enter_context(server.send(COMPLETIONS, **body))
+        wait_for(
+            lambda: (
+                (now := server.metrics())["num_waiting"] + now.get("responses_total:429", 0) == refusals + 10
+            )
+        )
+        assert 1 < server.metrics()["num_waiting"] < 10
+    server.wait_for_metrics(num_running=0, num_waiting=0)
+    assert server.post(COMPLETIONS, **body, max_tokens=1).status_code == 200
+
+
+class Client:
+    """As much of a request as the lanes use."""
+
+    def __init__(self, num_bytes=2):
+        self.headers, self.left, self._body = {}, asyncio.Event(), b"{}".ljust(num_bytes)
+
+    async def stream(self):
+        yield self._body
+
+    async def receive(self):
+        await self.left.wait()
+        return {"type": "http.disconnect"}
+
+    async def is_disconnected(self):
+        return self.left.is_set()
+
+
+def test_light_work_passes_heavy_work_which_ends_with_its_client_or_the_server():
+    started, ended = threading.Event(), []
+
+    def heavy(_):
+        if allowance.get().compile_seconds < 1:
+            raise OverAllowanceError
+        started.set()
+        ended.append(allowance.get().abandoned.wait(60))
+
+    async def run():
+        lanes, clients = Lanes(Settings(model_name="x")), [Client(), *(Client(1 << 20) for _ in range(40))]
+        tasks = [asyncio.create_task(lanes.run(clients[0], heavy))]
+        await asyncio.to_thread(started.wait, 60)
+        tasks += [asyncio.create_task(lanes.run(client, heavy)) for client in clients[1:]]
+        for size in (2, 100_000):
+            assert await lanes.run(Client(size), lambda given: given) == {}
+        assert not ended
+        clients[0].left.set()
+        await asyncio.wait(tasks[:1])
+        lanes.abort_all()
+        return [error.status for error in await asyncio.gather(*tasks, return_exceptions=True)]
+
+    assert asyncio.run(run()) == [408] + [503] * 40
+    assert wait_for(lambda: ended) and all(ended)
+
+
+class Connection:
+    def __init__(self, cycle=None):
+        self.cycle, self.transport, self.num_unsent, self.is_closed = cycle, self, 0, False
+
+    def get_write_buffer_size(self):
+        return self.num_unsent
+
+    def abort(self):
+        self.is_closed = True
+
+
+def test_only_connections_that_do_nothing_time_out():
+    silent, reused, reading = Connection(), Connection(), Connection(SimpleNamespace(response_complete=True))
+    busy, sweeper = Connection(SimpleNamespace(response_complete=False)), connections.Sweeper()
+    everyone = [silent, reused, reading, busy]
+    sweeper.sweep(everyone, 0)
+    sweeper.sweep(everyone, connections.IDLE_SECONDS - 1)
+    assert not silent.is_closed
+    reused.cycle, reading.num_unsent = SimpleNamespace(response_complete=True), 5
+    sweeper.sweep(everyone, connections.IDLE_SECONDS)
+    assert [each.is_closed for each in everyone] == [True, False, False, False]
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+def test_silent_connections_that_take_every_descriptor_are_closed_quietly(
+    hybrid_folder, tmp_path, monkeypatch, loop
+):
+    if loop == "asyncio":  # which is what a plain install has
+        for name in ("uvloop", "httptools"):
+            (tmp_path / f"{name}.py").write_text("raise ImportError")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with Server(hybrid_folder) as server, contextlib.ExitStack() as stack:
+        assert server.post(COMPLETIONS, prompt="a", max_tokens=1).status_code == 200
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (64, 64))
+        sockets = [
+            stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 60)) for _ in range(70)
+        ]
+        sockets[0].sendall(b"POST /v1/comp")
+        with contextlib.suppress(ConnectionResetError):
+            assert sockets[0].recv(1) == b""
+        with server.send(COMPLETIONS, prompt="a", max_tokens=1) as late:
+            assert late.recv(100).startswith(b"HTTP/1.1 200")
+        assert server.log().count("new connections must wait") == (loop == "asyncio")
+        assert len(server.log().splitlines()) < 10
