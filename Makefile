@@ -14,7 +14,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 export PATH := $(abspath $(BIN)):$(PATH)
 export PROMPT
 
-.PHONY: run build test test-slow test-cross test-sanitizers test-package lint format stubs bench compare benchmarks
+.PHONY: run build test test-cuda test-slow test-cross test-sanitizers test-package lint format stubs bench compare benchmarks
 .NOTPARALLEL:
 
 run: build
@@ -27,6 +27,10 @@ test: build $(STAMPS)/group-test
 
 test-slow: build $(STAMPS)/group-test $(STAMPS)/group-clients $(STAMPS)/group-jobs $(STAMPS)/group-converter
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+# On a GPU if there is one, and otherwise in the interpreter of Triton.
+test-cuda: build $(STAMPS)/group-cuda
+	$(BIN)/python -m pytest tests/cuda $(ARGS)
 
 # These two need the Debian packages that .ci/run installs.
 test-cross: build $(STAMPS)/group-test

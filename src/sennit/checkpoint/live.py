@@ -66,14 +66,43 @@ def live_tensors(weights: Mapping[str, Any] | Module, *, widen: bool = True) -> 
     views: dict[Hashable, TensorSource] = {}
     tensors = {}
     for name, tensor in named.items():
+        if _is_on_gpu(tensor.base):
+            base, source = tensor.base, _gpu_source(name, tensor, widen)
+            address = (base.device, base.data_ptr(), base.shape, base.stride(), base.dtype)
+            tensors[name] = source if tensor.adapters else views.setdefault(address, source)
+            continue
         array = as_numpy(tensor.base, f"weight {name!r}")
         if tensor.adapters:
             dtype = np.dtype(np.float32) if widen else array.dtype
-            tensors[name] = TensorSource.computed(array.shape, dtype, partial(_merge, tensor, widen))
+            tensors[name] = TensorSource.computed(array.shape, dtype, partial(_merge_on_host, tensor, widen))
         else:
             place = (array.ctypes.data, array.shape, array.strides, array.dtype)
             tensors[name] = views.setdefault(place, TensorSource.from_array(array))
     return tensors
+
+
+def gpu_of(module: Module) -> str | None:
+    """The GPU that has the first of a module's weights, such as "cuda:0"."""
+    first: Any = next(module.parameters(), None)
+    return str(first.device) if _is_on_gpu(first) else None
+
+
+def _is_on_gpu(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor) and bool(value.is_cuda)
+
+
+def _gpu_source(name: str, tensor: _Adapted, widen: bool) -> TensorSource:
+    base = tensor.base
+    dtype = as_numpy(base.new_empty(0, device="cpu"), f"weight {name!r}").dtype
+
+    def fetch(first: int, count: int) -> Any:
+        whole = _merge(tensor, widen) if tensor.adapters else base.detach()
+        return whole.reshape(-1)[first : first + count]
+
+    return TensorSource.on_device(
+        tuple(base.shape), np.dtype(np.float32) if tensor.adapters and widen else dtype, fetch
+    )
 
 
 def _walk(module: Module, prefix: str) -> Iterator[tuple[str, _Adapted]]:
@@ -113,13 +142,17 @@ def _walk_adapted(layer: Module, prefix: str) -> dict[str, _Adapted]:
     return tensors
 
 
-def _merge(tensor: _Adapted, widen: bool) -> NDArray[Any]:
+def _merge(tensor: _Adapted, widen: bool) -> Any:
     torch = sys.modules["torch"]
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad(), torch.autocast(tensor.base.device.type, enabled=False):
         merged = tensor.base
         for layer, adapter in tensor.adapters:  # in the delta's memory, never the trainer's
             merged = layer.get_delta_weight(adapter).float().add_(merged)
-        return as_numpy(merged if widen else merged.to(tensor.base.dtype))
+        return merged if widen else merged.to(tensor.base.dtype)
+
+
+def _merge_on_host(tensor: _Adapted, widen: bool) -> NDArray[Any]:
+    return as_numpy(_merge(tensor, widen))
 
 
 def _unmergeable(place: str, kind: str) -> CheckpointError:

@@ -29,6 +29,26 @@ class TensorSource:
     dtype: np.dtype[Any]
     _fetch: Callable[[int, int], NDArray[Any]] = field(repr=False)  # (first element, count) -> flat array
     _offset: int = field(default=0, repr=False)
+    # For storage on a GPU: the same as a PyTorch tensor there.
+    _fetch_on_device: Callable[[int, int], Any] | None = field(default=None, repr=False, kw_only=True)
+
+    @classmethod
+    def on_device(
+        cls, shape: tuple[int, ...], dtype: np.dtype[Any], fetch: Callable[[int, int], Any]
+    ) -> "TensorSource":
+        """`fetch` gives flat PyTorch tensors. `read` copies them to the host."""
+        return cls(
+            shape, dtype, lambda first, count: as_numpy(fetch(first, count).cpu()), _fetch_on_device=fetch
+        )
+
+    @property
+    def is_on_device(self) -> bool:
+        return self._fetch_on_device is not None
+
+    def read_on_device(self) -> Any:
+        """All of it, as a PyTorch tensor where it lies."""
+        assert self._fetch_on_device is not None
+        return self._fetch_on_device(self._offset, math.prod(self.shape)).reshape(self.shape)
 
     @classmethod
     def from_array(cls, value: Any) -> "TensorSource":
@@ -58,7 +78,13 @@ class TensorSource:
                     pieces.append(part._fetch(part._offset + low - start, high - low))
             return np.concatenate(pieces)
 
+        def fetch_on_device(first: int, count: int) -> Any:
+            whole = sys.modules["torch"].cat([part.read_on_device() for part in parts])
+            return whole.reshape(-1)[first : first + count]
+
         shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+        if len(parts) > 1 and all(part.is_on_device for part in parts):
+            return cls(shape, parts[0].dtype, fetch, _fetch_on_device=fetch_on_device)
         return parts[0] if len(parts) == 1 else cls(shape, parts[0].dtype, fetch)
 
     @classmethod
@@ -78,6 +104,12 @@ class TensorSource:
 
     def transposed(self) -> "TensorSource":
         """A matrix with its axes swapped. Reading any part of it reads all of the stored one."""
+        if self.is_on_device:
+            return self.on_device(
+                self.shape[::-1],
+                self.dtype,
+                lambda first, count: self.read_on_device().T.reshape(-1)[first : first + count],
+            )
         bits = f"u{self.dtype.itemsize}"
         return self.computed(self.shape[::-1], self.dtype, lambda: self.read().view(bits).T)
 

@@ -53,8 +53,16 @@ def _unique_identity() -> str:
     return uuid.uuid4().hex
 
 
+def _open_backend(options: EngineOptions) -> Backend:
+    if options.device == "cpu":
+        return CpuBackend(options.threads)
+    from sennit.backends.cuda.backend import CudaBackend
+
+    return CudaBackend(options.device)
+
+
 def design(config: Config, stored: Mapping[str, TensorSource], options: EngineOptions) -> Blueprint:
-    backend = CpuBackend(options.threads)
+    backend = _open_backend(options)
     try:
         return Blueprint(config, stored, options, backend)
     except SennitError:
@@ -70,13 +78,27 @@ def prepare(config: Config, stored: Mapping[str, TensorSource], options: EngineO
     weights = blueprint.weights
     if options.load_format != "dummy":
         weights.check(blueprint.tensors)
-    if weights.num_bytes > (available := weights.backend.available_memory()):
+    available = weights.backend.available_memory()
+    if options.device != "cpu":
+        _require_device_memory(weights.num_bytes, int(options.cache_memory or 0), available)
+    elif weights.num_bytes > available:
         raise CheckpointError(
             f"the weights need {weights.num_bytes} bytes and {available} are available; free memory, or use a smaller dtype or quantization"
         )
     if weights.precision.quantization:
         weights.calibrate = partial(measure_importance, blueprint.model, blueprint.layout, weights.backend)
     return blueprint
+
+
+def _require_device_memory(weight_bytes: int, cache_bytes: int, available: int) -> None:
+    """A GPU can't swap, so a cache that could never fill its budget is refused too."""
+    if weight_bytes + cache_bytes > available:
+        cache = f" and cache_memory {cache_bytes}" if cache_bytes else ""
+        advice = "use a smaller dtype or model" if weight_bytes > available else "lower cache_memory"
+        raise InvalidArgumentError(
+            f"the weights need {weight_bytes} bytes{cache}, and the GPU has {available} free; free some, or {advice}",
+            "device",
+        )
 
 
 def load_model(
@@ -100,6 +122,8 @@ def load_model(
         raise InvalidArgumentError(
             "the system refused the address space; lower cache_memory or threads"
         ) from None
+    except SennitError:
+        raise
     except ValueError as error:
         raise CheckpointError(f"the model can't be run: {error}") from error
     if options.load_format == "dummy":

@@ -24,16 +24,42 @@ def _torch_of(value: Tensor) -> Any:
     return torch if torch is not None and isinstance(value, torch.Tensor) else None
 
 
-def _view(name: str, value: Tensor) -> Array:
-    if isinstance(value, np.ndarray):
-        return np.asarray(value)
-    if not hasattr(value, "__dlpack__"):
-        raise refuse(name, value, "a NumPy array or a CPU tensor")
+def is_on_gpu(value: Tensor) -> bool:
+    return bool(_torch_of(value) and value.is_cuda)
+
+
+def on_host(value: Tensor) -> Tensor:
+    """A copy of a tensor that is on a GPU, which waits for it. Anything else passes through."""
+    return value.cpu() if is_on_gpu(value) else value
+
+
+def _refuse_gradient(name: str, value: Tensor) -> None:
     torch = _torch_of(value)
     if torch and value.requires_grad and torch.is_grad_enabled():
         raise InvalidArgumentError(
             f"{name} requires a gradient, and Sennit's ops have no backward pass; use torch.no_grad()", name
         )
+
+
+def outline(name: str, value: Tensor, device: Any) -> Array | None:
+    """A tensor's shape and dtype as an array without memory, for the checks below. It must be on `device`."""
+    if value is None:
+        return None
+    if not _torch_of(value) or value.device != device:
+        found = f"on {value.device}" if _torch_of(value) else f"a {type(value).__name__}"
+        raise InvalidArgumentError(f"{name} is {found}; expected a tensor on {device}, as q is", name)
+    _refuse_gradient(name, value)
+    dtype = _view(name, value.new_empty(0, device="cpu")).dtype
+    return np.broadcast_to(np.zeros((), dtype), tuple(value.shape))
+
+
+def _view(name: str, value: Tensor) -> Array:
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if not hasattr(value, "__dlpack__"):
+        raise refuse(name, value, "a NumPy array or a CPU tensor")
+    _refuse_gradient(name, value)
+    torch = _torch_of(value)
     try:
         if torch and value.dtype == torch.bfloat16:  # NumPy's DLPack has no bf16
             bits: Array = np.from_dlpack(value.detach().resolve_neg().view(torch.uint16))
@@ -80,13 +106,13 @@ def rows(array: Array, num_rows: int) -> Array:
 
 
 def like(model: Tensor, array: Array) -> Tensor:
-    """`array` as the kind of tensor that `model` is, in the same memory."""
+    """`array` as the kind of tensor that `model` is, in the same memory unless that is on a GPU."""
     if isinstance(model, np.ndarray):
         return array
     if torch := _torch_of(model):
         if array.dtype == _BFLOAT16:
-            return torch.from_dlpack(array.view(np.uint16)).view(torch.bfloat16)
-        return torch.from_dlpack(array)
+            return torch.from_dlpack(array.view(np.uint16)).view(torch.bfloat16).to(model.device)
+        return torch.from_dlpack(array).to(model.device)
     if hasattr(model, "__array_namespace__"):
         return model.__array_namespace__().from_dlpack(array)
     return array

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from sennit.errors import InvalidArgumentError
-from sennit.ops.arrays import Tensor, indices, like
+from sennit.ops.arrays import Tensor, indices, is_on_gpu, like, on_host
 from sennit.program.formats import Array
 from sennit.validation import MAX_COUNT, integer, refuse
 
@@ -22,6 +22,11 @@ def sequence_lengths(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None = None) -
         if copy != bounds:
             raise refuse("cu_seqlens_cpu", copy, "the same values as cu_seqlens")
     return lengths
+
+
+def host_bounds(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None) -> Tensor:
+    """`cu_seqlens` where the host can read it. A GPU is waited for only if there is no copy."""
+    return cu_seqlens_cpu if is_on_gpu(cu_seqlens) and cu_seqlens_cpu is not None else on_host(cu_seqlens)
 
 
 def _chunk_table(lengths: list[int], chunk_size: int) -> Array:
@@ -45,6 +50,6 @@ def prepare_chunk_indices(
     cu_seqlens: Tensor, chunk_size: int, cu_seqlens_cpu: Tensor | None = None
 ) -> Tensor:
     """A (sequence, chunk within it) row for each chunk, in the dtype and kind of `cu_seqlens`."""
-    bounds = indices("cu_seqlens", cu_seqlens, ("N + 1",))
+    bounds = indices("cu_seqlens", host_bounds(cu_seqlens, cu_seqlens_cpu), ("N + 1",))
     table = _chunk_table(sequence_lengths(bounds, cu_seqlens_cpu), integer("chunk_size", chunk_size, 1))
     return like(cu_seqlens, table.astype(bounds.dtype))

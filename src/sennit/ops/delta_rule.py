@@ -1,13 +1,15 @@
 """The gated delta rule, with flash-linear-attention's arguments and results."""
 
 import math
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from sennit.errors import InvalidArgumentError
-from sennit.ops.arrays import Tensor, floats, like, rows
-from sennit.ops.chunks import check_chunk_indices, sequence_lengths
+from sennit.ops.arrays import Tensor, floats, indices, is_on_gpu, like, outline, rows
+from sennit.ops.chunks import check_chunk_indices, host_bounds, sequence_lengths
 from sennit.ops.runtime import one_step
 from sennit.program.formats import Array
 from sennit.program.step import NO_UNIT, state_table
@@ -40,12 +42,14 @@ def chunk_gated_delta_rule(
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     chunk_size: int = 64,
+    **kwargs: Any,
 ) -> tuple[Tensor, ...]:
     """Gated DeltaNet: q and k are [B, T, H, K], v is [B, T, HV, V], and g and beta are [B, T, HV].
 
     Returns the output, the final states or None, and if asked for the state that enters each chunk.
     """
     _refuse_gpu_modes(cp_context, use_graph)
+    state_v_first = _read_extras(kwargs, state_v_first)
     choice("chunk_size", integer("chunk_size", chunk_size, 1), (16, 32, 64))
     if use_gate_in_kernel and A_log is None:
         raise refuse("A_log", None, "a value for each head, as use_gate_in_kernel is set")
@@ -93,9 +97,11 @@ def chunk_kda(
     dt_bias: Tensor | None = None,
     chunk_size: int = 64,
     chunk_indices: Tensor | None = None,
+    **kwargs: Any,
 ) -> tuple[Tensor, ...]:
     """Kimi Delta Attention: as `chunk_gated_delta_rule`, but g is [B, T, HV, K], a decay per key channel."""
     _refuse_gpu_modes(cp_context, use_graph)
+    state_v_first = _read_extras(kwargs, state_v_first)
     choice("chunk_size", integer("chunk_size", chunk_size, 1), (32, 64))
     gate = None
     if use_gate_in_kernel:
@@ -124,7 +130,23 @@ def _refuse_gpu_modes(cp_context: object, use_graph: bool) -> None:
     if cp_context is not None:
         raise refuse("cp_context", cp_context, "None, as a sequence can't be split between processes")
     if use_graph:
-        raise refuse("use_graph", use_graph, "False, as a CPU has no graph to capture")
+        raise refuse(
+            "use_graph", use_graph, "False; on a GPU, pass chunk_indices and capture the call yourself"
+        )
+
+
+def _read_extras(extras: dict[str, Any], state_v_first: bool) -> bool:
+    """Returns `state_v_first`. As in flash-linear-attention, keywords that mean nothing here are ignored."""
+    if extras.get("head_first"):
+        raise refuse("head_first", extras["head_first"], "tensors of [B, T, H, ...]; transpose them")
+    if "transpose_state_layout" not in extras:
+        return state_v_first
+    if state_v_first:
+        raise InvalidArgumentError(
+            "transpose_state_layout is the old name of state_v_first; pass only one", "state_v_first"
+        )
+    warnings.warn("transpose_state_layout is deprecated; use state_v_first", DeprecationWarning, stacklevel=3)
+    return bool(extras["transpose_state_layout"])
 
 
 def _beta_range(use_sigmoid: bool, allow_neg_eigval: bool) -> float:
@@ -143,6 +165,7 @@ class _Gate:
     a_log: Tensor | None
     dt_bias: Tensor | None
     lower_bound: float = 0.0  # zero: the softplus gate
+    is_used: bool = True
 
     def arguments(self, heads: int, columns: int) -> tuple[Array, Array | None, float]:
         a_log = np.zeros(heads, np.float32) if self.a_log is None else _parameter("A_log", self.a_log, heads)
@@ -172,6 +195,21 @@ class _Packing:
         if self.chunk_indices is not None:
             check_chunk_indices(self.chunk_indices, lengths, self.chunk_size)
         return lengths
+
+    def counts_on_gpu(self, batch_size: int, tokens: int, device: Any) -> tuple[int, int]:
+        """The sequences and the chunks. With `chunk_indices` both are shapes, and the GPU isn't read."""
+        if self.cu_seqlens is None:
+            lengths = replace(self, chunk_indices=None).lengths(batch_size, tokens)
+        else:
+            bounds = indices("cu_seqlens", outline("cu_seqlens", self.cu_seqlens, device), ("N + 1",))
+            if self.chunk_indices is not None and batch_size == 1 and len(bounds):
+                chunks = indices(
+                    "chunk_indices", outline("chunk_indices", self.chunk_indices, device), ("NT", 2)
+                )
+                return len(bounds) - 1, len(chunks)
+            host = indices("cu_seqlens_cpu", host_bounds(self.cu_seqlens, self.cu_seqlens_cpu), bounds.shape)
+            lengths = _Packing(host, None, None, self.chunk_size).lengths(batch_size, tokens)
+        return len(lengths), sum(-(-length // self.chunk_size) for length in lengths)
 
 
 @dataclass
@@ -221,6 +259,72 @@ class _States:
         return slots, list(map(state_table, sources, stores))
 
 
+def _checked(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *, per_channel: bool
+) -> tuple[Array, ...]:
+    queries = floats("q", q, ("B", "T", "H", "K"))
+    batch_size, tokens, key_heads, key_dim = queries.shape
+    keys, values = floats("k", k, queries.shape), floats("v", v, (batch_size, tokens, "HV", "V"))
+    heads, value_dim = values.shape[2:]
+    if 0 in (key_heads, key_dim, heads, value_dim) or heads % key_heads:
+        raise InvalidArgumentError(
+            f"v has {heads} heads of {value_dim} and q has {key_heads} of {key_dim}; "
+            "expected sizes above 0, and v's heads to be a multiple of q's",
+            "v",
+        )
+    gates = floats("g", g, (*values.shape[:3], key_dim) if per_channel else values.shape[:3])
+    betas = floats("beta", beta, values.shape[:3])
+    return queries, keys, values, gates, betas
+
+
+def _scale(scale: float | None, key_dim: int) -> float:
+    return float(key_dim**-0.5 if scale is None else number("scale", scale, -3e38, math.inf))
+
+
+def _delta_rule_on_gpu(
+    inputs: tuple[Tensor, ...],
+    scale: float | None,
+    normalize: bool,
+    beta_range: float,
+    gate: _Gate | None,
+    packing: _Packing,
+    states: _States,
+    *,
+    per_channel: bool,
+) -> tuple[Tensor, ...]:
+    """The same checks, on shapes alone."""
+    from sennit.backends.cuda.packed import delta_rule
+
+    device, gate = inputs[0].device, gate or _Gate(None, None, is_used=False)
+    outlines = (
+        outline(name, x, device) for name, x in zip(("q", "k", "v", "g", "beta"), inputs, strict=True)
+    )
+    queries, _, values, gates, _ = _checked(*outlines, per_channel=per_channel)
+    (batch_size, tokens, _, key_dim), (heads, value_dim) = queries.shape, values.shape[2:]
+    _Gate(outline("A_log", gate.a_log, device), outline("dt_bias", gate.dt_bias, device)).arguments(
+        heads, math.prod(gates.shape[2:])
+    )
+    num_sequences, num_chunks = packing.counts_on_gpu(batch_size, tokens, device)
+    replace(states, initial=outline("initial_state", states.initial, device)).read_initial(
+        (num_sequences, heads, key_dim, value_dim), float32_only=per_channel
+    )
+    return delta_rule(
+        *inputs,
+        scale=_scale(scale, key_dim),
+        normalize=bool(normalize),
+        beta_range=beta_range,
+        a_log=inputs[0].new_zeros(heads) if gate.is_used and gate.a_log is None else gate.a_log,
+        dt_bias=gate.dt_bias,
+        lower_bound=gate.lower_bound,
+        bounds=packing.cu_seqlens,
+        initial=states.initial,
+        v_first=states.v_first,
+        want_final=states.want_final,
+        chunk_size=packing.chunk_size,
+        num_chunks=num_chunks if states.want_intermediate else None,
+    )
+
+
 def _delta_rule(
     q: Tensor,
     k: Tensor,
@@ -236,19 +340,13 @@ def _delta_rule(
     *,
     per_channel: bool,
 ) -> tuple[Tensor, ...]:
-    queries = floats("q", q, ("B", "T", "H", "K"))
-    batch_size, tokens, key_heads, key_dim = queries.shape
-    keys, values = floats("k", k, queries.shape), floats("v", v, (batch_size, tokens, "HV", "V"))
-    heads, value_dim = values.shape[2:]
-    if 0 in (key_heads, key_dim, heads, value_dim) or heads % key_heads:
-        raise InvalidArgumentError(
-            f"v has {heads} heads of {value_dim} and q has {key_heads} of {key_dim}; "
-            "expected sizes above 0, and v's heads to be a multiple of q's",
-            "v",
+    if is_on_gpu(q):
+        return _delta_rule_on_gpu(
+            (q, k, v, g, beta), scale, normalize, beta_range, gate, packing, states, per_channel=per_channel
         )
-    gates = floats("g", g, (*values.shape[:3], key_dim) if per_channel else values.shape[:3])
-    betas = floats("beta", beta, values.shape[:3])
-    scale = key_dim**-0.5 if scale is None else number("scale", scale, -3e38, math.inf)
+    queries, keys, values, gates, betas = _checked(q, k, v, g, beta, per_channel=per_channel)
+    (batch_size, tokens, key_heads, key_dim), (heads, value_dim) = queries.shape, values.shape[2:]
+    scale = _scale(scale, key_dim)
     a_log, dt_bias, lower_bound = (
         gate.arguments(heads, math.prod(gates.shape[2:])) if gate else (None, None, 0.0)
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from sennit.program.formats import Array, Blocks, DType, Encoding, Matrix, MatrixRows, PageLayout
 from sennit.program.program import Program
@@ -97,3 +97,14 @@ class Backend(Protocol):
 
     def compile(self, program: Program, pools: Sequence[PoolMemory] = ()) -> Executor:
         """`pools` are by track. Raises ValueError for an op or a shape that the back end lacks."""
+
+
+@runtime_checkable
+class DeviceBackend(Protocol):
+    """What a back end adds if its memory isn't the host's."""
+
+    def pack_tensor(self, rows: Any, place: MatrixRows) -> None:
+        """As `pack`, from a PyTorch tensor on a GPU, without passing through the host."""
+
+    def finish_loading(self) -> None:
+        """Send the constants of `new_floats` to the device, and wait until it has every weight."""

@@ -11,7 +11,7 @@ from sennit import validation as check
 from sennit.checkpoint.files import one_line
 from sennit.engine.params import MAX_SAMPLES, SamplingParams
 from sennit.errors import InvalidArgumentError
-from sennit.ops.arrays import Tensor, indices, like
+from sennit.ops.arrays import Tensor, indices, like, on_host
 from sennit.rollout.waves import Completion
 
 _MASK = "prompt_attention_mask"
@@ -89,9 +89,9 @@ class PaddedPrompts:
         if not (hasattr(request, "prompt_ids") and hasattr(request, _MASK)):
             raise check.refuse("request", request, "a RolloutRequest")
         self._request = request
-        self._ids = indices("prompt_ids", request.prompt_ids, ("prompts", "width"))
+        self._ids = indices("prompt_ids", on_host(request.prompt_ids), ("prompts", "width"))
         try:
-            self._mask = mask = np.asarray(getattr(request, _MASK))
+            self._mask = mask = np.asarray(on_host(getattr(request, _MASK)))
         except (TypeError, ValueError, RuntimeError) as error:
             raise InvalidArgumentError(
                 f"{_MASK} can't be read ({one_line(error)}); expected integers on the CPU", _MASK

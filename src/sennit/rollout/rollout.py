@@ -9,7 +9,7 @@ from typing import Any, Self
 from sennit import validation as check
 from sennit.cache.static import StaticCache
 from sennit.checkpoint import Config
-from sennit.checkpoint.live import Module, is_module, live_tensors, unwrap
+from sennit.checkpoint.live import Module, gpu_of, is_module, live_tensors, unwrap
 from sennit.engine.prompts import PromptChecks
 from sennit.engine.request import make_sampler
 from sennit.errors import GenerationError, InvalidArgumentError
@@ -24,12 +24,15 @@ from sennit.text import end_token_ids
 class Rollout:
     """Samples from a packed copy of a transformers module's weights, which `sync_weights` refreshes.
 
-    It has the methods of DeepSpeed's `RolloutEngine`. The options are those of `LLM`.
+    It has the methods of DeepSpeed's `RolloutEngine`. The options are those of `LLM`, and the device is by
+    default the module's.
     """
 
     name = "sennit"
 
     def __init__(self, model: Module, tokenizer: Any, *, seed: int | None = None, **options: Any) -> None:
+        if is_module(model) and (gpu := gpu_of(model)):
+            options = {"device": gpu, **options}
         parsed = parse_options(options)
         if not is_module(model) or not hasattr(unwrap(model), "config"):
             raise check.refuse("model", model, "a transformers model, or a PEFT or DeepSpeed wrapper of one")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from sennit.checkpoint import TensorSource
 from sennit.checkpoint.tensor import QuantizedSource
 from sennit.program.formats import Array, Blocks, Matrix, MatrixRows
-from sennit.program.protocols import Backend
+from sennit.program.protocols import Backend, DeviceBackend
 
 # Read this much at a time: it bounds the memory of loading, and stays in cache until it is packed.
 SLICE_BYTES = 2 << 20
@@ -38,6 +38,8 @@ class Packer:
 
     def pack(self, source: TensorSource, place: MatrixRows) -> None:
         """Write all rows of `source`. Blocks go in as they are, and floats are converted or quantized."""
+        if source.is_on_device and isinstance(self.backend, DeviceBackend):
+            return self.backend.pack_tensor(source.read_on_device(), place)
         matrix = place.matrix
         blocks = source if matrix.dtype.is_quantized and isinstance(source, QuantizedSource) else None
         row_bytes = matrix.inputs * (1 if blocks else source.dtype.itemsize)

@@ -12,7 +12,7 @@ from sennit.checkpoint import TensorSource, to_float32
 from sennit.checkpoint.tensor import QuantizedSource
 from sennit.errors import CheckpointError
 from sennit.program.formats import FLOAT_TYPES, Array, Blocks, DType, Encoding, Matrix, MatrixRows, Precision
-from sennit.program.protocols import Backend
+from sennit.program.protocols import Backend, DeviceBackend
 from sennit.weights.packer import SLICE_BYTES, Packer
 
 # A smaller model loads in less time than a second thread would save.
@@ -48,6 +48,8 @@ def _listed(names: Iterable[str]) -> str:
 
 def _largest_magnitude(source: TensorSource) -> float:
     """Compares the bits, since NumPy is slow with 16-bit floats. Without the sign, NaN's are the highest."""
+    if source.is_on_device:
+        return float(source.read_on_device().norm(math.inf))
     size = source.dtype.itemsize
     bits, unsigned = np.dtype(f"u{size}"), (1 << 8 * size - 1) - 1
     height = max(SLICE_BYTES // (math.prod(source.shape[1:]) * size * 8), 1)
@@ -188,7 +190,7 @@ class Weights:
             packer.overlapping() if self.num_bytes > _OVERLAP_BYTES and not self._is_loaded else nullcontext()
         ):
             self._fill(tensors, packer, on_progress)
-        self._is_loaded = True
+        self._finish()
 
     def quantize(self, tensors: Mapping[str, TensorSource]) -> Iterator[tuple[str, list[Blocks]]]:
         """Like `load`, and yields each tensor's name and slices. One that stays in floats has none."""
@@ -205,6 +207,12 @@ class Weights:
             values = (generator.random(slot.shape, dtype=np.float32) - 0.5) * 0.07
             source = TensorSource.from_array(values + 1 if "norm" in name else values)
             slot.fill(source, Packer(self.backend, search=False))
+        self._finish()
+
+    def _finish(self) -> None:
+        if isinstance(self.backend, DeviceBackend):
+            self.backend.finish_loading()
+        self._is_loaded = True
 
     def _weigh_inputs(self, tensors: Mapping[str, TensorSource]) -> None:
         """Only a whole model in floats is measured. Anything else keeps the importance that there is."""
