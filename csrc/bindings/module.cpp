@@ -17,7 +17,7 @@ NB_MODULE(_native, module) {
   module.attr("BLOCK_INPUTS") = kBlockInputs;
   module.attr("MAX_THREADS") = kMaxThreads;
   module.attr("HUGE_PAGE_BYTES") = kHugePageBytes;
-  module.def("system_page_bytes", system_page_bytes);
+  module.def("prefer_nodes", prefer_nodes, "address"_a, "size"_a, "nodes"_a);
 
   nb::enum_<DType>(module, "DType")
       .value("float32", DType::kFloat32)
@@ -43,8 +43,15 @@ NB_MODULE(_native, module) {
   module.def("available_kernels", available_kernels, nb::rv_policy::reference);
   module.def("select_kernels", select_kernels, "name"_a = "", nb::rv_policy::reference);
 
+  nb::class_<ScalingModel>(module, "ScalingModel")
+      .def_ro("num_phases", &ScalingModel::num_phases)
+      .def_ro("seconds", &ScalingModel::seconds)
+      .def_ro("saved_seconds", &ScalingModel::saved_seconds);
+
   nb::class_<ThreadPool>(module, "ThreadPool")
-      .def(nb::init<int>(), "threads"_a)
+      .def(nb::init<int, std::vector<Cpus>>(), "threads"_a, "places"_a = std::vector<Cpus>{})
+      .def("begin_model", &ThreadPool::begin_model, "threads"_a)
+      .def("end_model", &ThreadPool::end_model)
       .def_prop_ro("threads", &ThreadPool::threads);
 
   nb::class_<Memory>(module, "Memory")

@@ -3,8 +3,8 @@
 
 #include "core/matrix.h"
 #include "core/step.h"
+#include "core/team.h"
 #include "core/types.h"
-#include "core/worker.h"
 
 namespace sennit {
 
@@ -270,7 +270,7 @@ struct Kernels {
   bool bf16_inputs;  // bf16 weights multiply bf16 activations, not fp32 ones
   int bf16_depth_multiple;
   bool is_opt_in;  // it has not run on hardware, so only SENNIT_ISA chooses it
-#define SENNIT_MEMBER(Op) void (*run_##Op)(const Op&, const Step&, Worker&);
+#define SENNIT_MEMBER(Op) void (*run_##Op)(const Op&, const Step&, Team&);
   SENNIT_FOR_EACH_OP(SENNIT_MEMBER)
 #undef SENNIT_MEMBER
 

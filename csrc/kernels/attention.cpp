@@ -10,6 +10,10 @@ namespace {
 constexpr int kBlockRows = 96;
 // Sequences are split by segment until the work has about this many pieces per thread.
 constexpr int kPiecesPerThread = 16;
+// More rows than this give enough pieces, and their partial results would outweigh the keys.
+constexpr int kMaxSplitRows = 4 * kBlockRows;
+// Blocks shrink to this while some threads would have no piece at all. Each block reads the keys again.
+constexpr int kLeastBlockRows = 3;
 
 // A run of one sequence's query rows for one KV head. Row r is token r / group and query head r % group.
 struct Block {
@@ -19,12 +23,15 @@ struct Block {
   int num_rows;
 };
 
-// The work items of one sequence: (head, block), or (head, segment) if it is split.
+// The work items of one sequence are (head, block, segment). Unless it is split, one item takes all segments.
 struct Division {
   int64_t first_item;
-  int items_per_head;
+  int64_t first_merge;  // a split sequence has an item for each head and row in the phase that merges
+  int block_rows;
+  int blocks;
+  int segments;
   int first_segment;
-  float* partials;  // only if split
+  float* partials;  // only if split: [head][segment][row]
 };
 
 class BlockAttention {
@@ -52,6 +59,10 @@ class BlockAttention {
 
   void attend_one(int index, Partials out) {
     load_queries();
+    if (index < first_key() / kSegmentKeys || index > last_key() / kSegmentKeys) {
+      for (int row = 0; row < block_.num_rows; ++row) out.largest(row) = -kInfinity;
+      return;
+    }
     for_segment_tiles(index, [&](const QueryTile& tile, int first, const Segment& segment, Scratch scratch) {
       attend(op_, tile, segment, out.from(first), scratch);
     });
@@ -151,80 +162,93 @@ class BlockAttention {
   Query* queries_ = nullptr;
 };
 
-// Fills a division per sequence and one more for the end. Every thread arrives at the same answer.
-bool divide(const Attention& op, const Step& step, int group, int threads, Division* divisions) {
-  const auto num_keys = [&](const Sequence& sequence) {
-    return int64_t{sequence.start} + sequence.num_rows - op.window.first_key(sequence.start);
+// Fills a division per sequence and one more for the end. Returns the floats of their partial results.
+int64_t divide(const Attention& op, const Step& step, int group, int threads, Division* divisions) {
+  const int64_t heads = op.layout.heads;
+  const auto cost = [&](const Sequence& sequence) {
+    return (double(sequence.start) + sequence.num_rows - op.window.first_key(sequence.start)) *
+           sequence.num_rows;
   };
   double total_cost = 0;
-  for (int i = 0; i < step.num_sequences; ++i) {
-    total_cost += double(num_keys(step.sequences[i])) * step.sequences[i].num_rows * op.layout.heads;
-  }
-  int64_t num_items = 0, used = 0;
+  for (int i = 0; i < step.num_sequences; ++i) total_cost += cost(step.sequences[i]);
+  int64_t num_items = 0, num_merges = 0, used = 0;
   for (int i = 0; i < step.num_sequences; ++i) {
     const Sequence& sequence = step.sequences[i];
     const int64_t rows = int64_t{sequence.num_rows} * group;
+    const double own_threads = threads == 1 ? 0 : threads * cost(sequence) / total_cost;
     const int first_segment = op.window.first_key(sequence.start) / kSegmentKeys;
     const int segments = (sequence.start + sequence.num_rows - 1) / kSegmentKeys + 1 - first_segment;
-    const int64_t room = op.layout.heads * rows * segments * Partials::stride(op.layout.value_width());
-    const bool is_heavy =
-        double(num_keys(sequence)) * sequence.num_rows * threads * kPiecesPerThread > total_cost;
-    if (threads > 1 && segments > 1 && rows <= kBlockRows && is_heavy && used + room <= op.partials.columns) {
-      divisions[i] = {num_items, segments, first_segment, op.partials.row<float>(0) + used};
+    const int64_t room = heads * rows * segments * Partials::stride(op.layout.value_width());
+    Division division{num_items, num_merges, kBlockRows, 0, 1, first_segment, nullptr};
+    const auto count_items = [&] { return heads * ceil_div(rows, division.block_rows) * division.segments; };
+    if (segments > 1 && rows <= kMaxSplitRows && count_items() < own_threads * kPiecesPerThread &&
+        used + room <= op.partials.columns) {
+      division.segments = segments;
+      division.partials = op.partials.row<float>(0) + used;
       used += room;
-    } else {
-      divisions[i] = {num_items, int(ceil_div(rows, kBlockRows)), 0, nullptr};
+      num_merges += heads * rows;
     }
-    num_items += int64_t{divisions[i].items_per_head} * op.layout.heads;
+    while (count_items() < own_threads && division.block_rows > kLeastBlockRows) division.block_rows /= 2;
+    division.blocks = ceil_div(rows, division.block_rows);
+    division.block_rows = division.partials ? ceil_div(rows, division.blocks) : division.block_rows;
+    division.blocks = ceil_div(rows, division.block_rows);
+    num_items += count_items();
+    divisions[i] = division;
   }
-  divisions[step.num_sequences].first_item = num_items;
-  return used > 0;
+  divisions[step.num_sequences] = {num_items, num_merges};
+  return used;
+}
+
+// The last division whose `first` is at most `item`.
+int find_division(const Division* divisions, int count, int64_t Division::* first, int64_t item) {
+  int low = 0;
+  for (int high = count; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (divisions[middle].*first <= item ? low : high) = middle;
+  }
+  return low;
 }
 
 }  // namespace
 
-void run(const Attention& op, const Step& step, Worker& worker) {
-  const int heads = op.layout.heads, group = op.queries.columns / op.layout.key_dim / heads;
-  const int width = op.layout.value_width();
-  Scratch scratch = worker.scratch();
-  Division* divisions = scratch.take<Division>(step.num_sequences + 1);
-  const bool any_split = divide(op, step, group, worker.count(), divisions);
+void run(const Attention& op, const Step& step, Team& team) {
+  const int group = op.queries.columns / op.layout.key_dim / op.layout.heads, width = op.layout.value_width();
+  Division* divisions = team.scratch().take<Division>(step.num_sequences + 1);
+  const int64_t partial_floats = divide(op, step, group, team.count(), divisions);
+  const Division& totals = divisions[step.num_sequences];
 
-  int index = 0;
-  worker.share(divisions[step.num_sequences].first_item, [&](int64_t item) {
-    while (item < divisions[index].first_item) --index;
-    while (item >= divisions[index + 1].first_item) ++index;
+  team.share(totals.first_item, [&](int64_t item, Scratch scratch) {
+    const int index = find_division(divisions, step.num_sequences, &Division::first_item, item);
     const Division& division = divisions[index];
     const Sequence* sequence = step.sequences + index;
     item -= division.first_item;
-    const int head = item / division.items_per_head, part = item % division.items_per_head;
-    const int rows = sequence->num_rows * group;
-    if (division.partials) {
-      const Partials partials = Partials{division.partials, width}.from(item * rows);
-      BlockAttention(op, {sequence, head, 0, rows}, scratch)
-          .attend_one(division.first_segment + part, partials);
-    } else {
-      // Later blocks see more keys. Taking them first leaves the small ones to balance the threads.
-      const int first = (division.items_per_head - 1 - part) * kBlockRows;
-      BlockAttention attention(op, {sequence, head, first, int(least(kBlockRows, rows - first))}, scratch);
-      attention.write_output(attention.attend_all());
-    }
+    const int rows = sequence->num_rows * group, segment = item / division.blocks % division.segments;
+    const int64_t head = item / division.blocks / division.segments;
+    // Later blocks see more keys. Taking them first leaves the small ones to balance the threads.
+    const int first = (division.blocks - 1 - item % division.blocks) * division.block_rows;
+    BlockAttention attention(op, {sequence, int(head), first, int(least(division.block_rows, rows - first))},
+                             scratch);
+    if (!division.partials) return attention.write_output(attention.attend_all());
+    const Partials partials{division.partials, width};
+    attention.attend_one(division.first_segment + segment,
+                         partials.from((head * division.segments + segment) * rows + first));
   });
-  if (!any_split) return;
 
-  worker.split(int64_t{step.num_sequences} * heads, [&](int64_t item) {
-    const Division& division = divisions[item / heads];
-    if (!division.partials) return;
-    const Sequence* sequence = step.sequences + item / heads;
-    const int head = item % heads, rows = sequence->num_rows * group;
-    BlockAttention attention(op, {sequence, head, 0, rows}, scratch);
-    const Partials total = attention.empty_partials();
-    for (int64_t part = 0; part < division.items_per_head; ++part) {
-      merge(total, Partials{division.partials, width}.from((head * division.items_per_head + part) * rows),
-            rows);
-    }
-    attention.write_output(total);
-  });
+  team.split(totals.first_merge, partial_floats / most(totals.first_merge, 1),
+             [&](int64_t item, Scratch scratch) {
+               const int index = find_division(divisions, step.num_sequences, &Division::first_merge, item);
+               const Division& division = divisions[index];
+               const Sequence* sequence = step.sequences + index;
+               item -= division.first_merge;
+               const int rows = sequence->num_rows * group, row = item % rows;
+               const int64_t head = item / rows;
+               BlockAttention attention(op, {sequence, int(head), row, 1}, scratch);
+               const Partials total = attention.empty_partials(), partials{division.partials, width};
+               for (int segment = 0; segment < division.segments; ++segment) {
+                 merge(total, partials.from((head * division.segments + segment) * rows + row), 1);
+               }
+               attention.write_output(total);
+             });
 }
 
 }  // namespace sennit::SENNIT_ISA

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/matrix.h"
-#include "core/worker.h"
+#include "core/team.h"
 #include "kernels/span_tile.h"
 
 namespace sennit::SENNIT_ISA {

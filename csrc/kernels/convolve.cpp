@@ -18,40 +18,43 @@ SENNIT_INLINE const float* input_row(const Convolve& op, const Sequence& sequenc
 
 }  // namespace
 
-void run(const Convolve& op, const Step& step, Worker& worker) {
+void run(const Convolve& op, const Step& step, Team& team) {
   const int64_t channels = op.x.columns, blocks = ceil_div(channels, kBlockChannels);
   const int num_taps = op.taps.rows;
-  const float zeros[kBlockChannels] = {};
+  const int64_t block_floats = num_taps * least(channels, kBlockChannels);
+  static constexpr float zeros[kBlockChannels] = {};
 
-  worker.split(blocks * step.num_chunks, [&, op](int64_t item) {
-    const Chunk& chunk = step.chunks[item % step.num_chunks];
-    const Sequence& sequence = step.sequences[chunk.sequence];
-    const int first = item / step.num_chunks * kBlockChannels;
-    for (int offset = chunk.offset; offset < chunk.offset + chunk.num_rows; ++offset) {
-      const float* inputs[kMaxTaps];
-      for (int tap = 0; tap < num_taps; ++tap)
-        inputs[tap] = input_row(op, sequence, offset + tap + 1 - num_taps, first, zeros);
-      const int row = sequence.first_row + offset;
-      const auto convolve = [&](int taps, Activation activation) __attribute__((always_inline)) {
-        for_vectors(
-            least(kBlockChannels, channels - first), SENNIT_VECTOR(column, count) {
-              __builtin_prefetch(op.x.row<float>(row + 1) + first + column);
-              Vec sum = op.bias ? load_floats(op.bias.row<float>(0), first + column, count) : Vec{};
-              for (int tap = 0; tap < taps; ++tap) {
-                sum = fma(load_floats(inputs[tap], column, count),
-                          load_floats(op.taps.row<float>(tap), first + column, count), sum);
-              }
-              store_floats(op.out.row<float>(row), first + column, activate(activation, sum), count);
-            });
-      };
-      // Constants take the branches out of the case that every published model has.
-      num_taps == 4 && op.activation == Activation::kSilu ? convolve(4, Activation::kSilu)
-                                                          : convolve(num_taps, op.activation);
-    }
-  });
+  team.split(
+      blocks * step.num_chunks, block_floats * step.num_rows / most(step.num_chunks, 1),
+      [&, op](int64_t item) {
+        const Chunk& chunk = step.chunks[item % step.num_chunks];
+        const Sequence& sequence = step.sequences[chunk.sequence];
+        const int first = item / step.num_chunks * kBlockChannels;
+        for (int offset = chunk.offset; offset < chunk.offset + chunk.num_rows; ++offset) {
+          const float* inputs[kMaxTaps];
+          for (int tap = 0; tap < num_taps; ++tap)
+            inputs[tap] = input_row(op, sequence, offset + tap + 1 - num_taps, first, zeros);
+          const int row = sequence.first_row + offset;
+          const auto convolve = [&](int taps, Activation activation) __attribute__((always_inline)) {
+            for_vectors(
+                least(kBlockChannels, channels - first), SENNIT_VECTOR(column, count) {
+                  __builtin_prefetch(op.x.row<float>(row + 1) + first + column);
+                  Vec sum = op.bias ? load_floats(op.bias.row<float>(0), first + column, count) : Vec{};
+                  for (int tap = 0; tap < taps; ++tap) {
+                    sum = fma(load_floats(inputs[tap], column, count),
+                              load_floats(op.taps.row<float>(tap), first + column, count), sum);
+                  }
+                  store_floats(op.out.row<float>(row), first + column, activate(activation, sum), count);
+                });
+          };
+          // Constants take the branches out of the case that every published model has.
+          num_taps == 4 && op.activation == Activation::kSilu ? convolve(4, Activation::kSilu)
+                                                              : convolve(num_taps, op.activation);
+        }
+      });
 
   // Only the last store can be to the source, and it moves rows towards the front.
-  worker.split(blocks * step.num_sequences, [&](int64_t item) {
+  team.split(blocks * step.num_sequences, block_floats, [&](int64_t item) {
     const Sequence& sequence = step.sequences[item % step.num_sequences];
     const StateTable table{sequence.tables[op.track]};
     const int first = item / step.num_sequences * kBlockChannels;

@@ -134,10 +134,8 @@ class Delta {
 
 }  // namespace
 
-void run(const DeltaRule& op, const Step& step, Worker& worker) {
-  Scratch scratch = worker.scratch();
-  Delta rule(op, scratch);
-  scan(rule, {op.sources ? op.sources : op.states, op.states, op.track, op.packed}, step, worker, scratch);
+void run(const DeltaRule& op, const Step& step, Team& team) {
+  scan<Delta>(op, {op.sources ? op.sources : op.states, op.states, op.track, op.packed}, step, team);
 }
 
 }  // namespace sennit::SENNIT_ISA

@@ -4,6 +4,9 @@
 namespace sennit::SENNIT_ISA {
 namespace {
 
+// Plain copies and sums go this much faster than the arithmetic that Team::split reckons with.
+constexpr int kCopyEase = 4;
+
 // The best entry that isn't marked, which it then marks. Ties go to the first, and NaN never wins a tie.
 int take_best(const float* values, bool* taken, int count) {
   int best = -1;
@@ -76,11 +79,12 @@ void place(const Route& op, int num_rows) {
 
 }  // namespace
 
-void run(const Route& op, const Step& step, Worker& worker) {
+void run(const Route& op, const Step& step, Team& team) {
   const int64_t top_k = op.places.columns;
-  worker.split(step.num_rows, [&](int64_t row) { choose(op, row, worker.scratch()); });
-  worker.split(1, [&](int64_t) { place(op, step.num_rows); });
-  worker.split(step.num_rows * top_k, [op, top_k](int64_t item) {
+  team.split(step.num_rows, op.logits.columns * top_k,
+             [&](int64_t row, Scratch scratch) { choose(op, row, scratch); });
+  place(op, step.num_rows);
+  team.split(step.num_rows * top_k, op.x.columns / kCopyEase, [op, top_k](int64_t item) {
     const int64_t row = item / top_k;
     Byte* out = op.sorted.row(op.places.row<int32_t>(row)[item % top_k]);
     const float weight = op.weigh_inputs ? op.weights.row<float>(row)[item % top_k] : 1;
@@ -92,11 +96,15 @@ void run(const Route& op, const Step& step, Worker& worker) {
   });
 }
 
-void run(const Combine& op, const Step& step, Worker& worker) {
-  worker.split(step.num_rows, [op](int64_t row) {
+void run(const Combine& op, const Step& step, Team& team) {
+  constexpr int kPartColumns = 256;
+  const int64_t parts = ceil_div(op.out.columns, kPartColumns);
+  team.split(step.num_rows * parts, kPartColumns * op.places.columns / 2, [op, parts](int64_t item) {
+    const int64_t row = item / parts, first = item % parts * kPartColumns;
     float* out = op.out.row<float>(row);
     for_vectors(
-        op.out.columns, SENNIT_VECTOR(column, count) {
+        least(kPartColumns, op.out.columns - first), SENNIT_VECTOR(offset, count) {
+          const int64_t column = first + offset;
           Vec sum{};
           for (int i = 0; i < op.places.columns; ++i) {
             const Vec result =

@@ -6,7 +6,7 @@
 
 namespace sennit::SENNIT_ISA {
 
-#define SENNIT_DECLARE(Op) void run(const Op& op, const Step& step, Worker& worker);
+#define SENNIT_DECLARE(Op) void run(const Op& op, const Step& step, Team& team);
 SENNIT_FOR_EACH_OP(SENNIT_DECLARE)
 #undef SENNIT_DECLARE
 

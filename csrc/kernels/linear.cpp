@@ -14,8 +14,11 @@ constexpr int64_t kStreamAhead = 256 * kLanes;
 
 // A panel's sums for a block of rows stay in the first levels of cache while its spans go by.
 constexpr int64_t kMaxQuantizedRows = round_up(128, kTileRows);
-// Up to this many rows, each thread quantizes them all for itself, which costs less than a barrier.
-constexpr int kPrivateRows = 2;
+// A float matrix with at most this many panels, such as a router, has too few of them to share out. So its
+// sums are made in stretches of the depth, which are added in order whoever computes them.
+constexpr int kNarrowPanels = 16, kStretchInputs = 256;
+constexpr int kMaxSharedStretches = 256;  // whose sums fit the scratch memory
+constexpr int kItemsPerThread = 4;
 
 struct Block {
   int group;
@@ -49,20 +52,13 @@ SENNIT_INLINE void finish(const Linear& op, const float* sums, int rows, Byte* o
 }
 
 // x as the tiles of a quantized matrix read it.
-QuantizedRows quantize_rows(const Linear& op, const BlockProduct& product, const Step& step, Worker& worker,
-                            Scratch& scratch) {
-  const int rows = op.offsets ? op.offsets.row<int32_t>(0)[op.matrix.groups] : step.num_rows;
+QuantizedRows quantize_rows(const Linear& op, const BlockProduct& product, int rows, const Step& step,
+                            Team& team) {
   const int64_t spans = product.num_spans();
-  QuantizedRows x{step.workspace, rows};
-  const auto quantize = [&](int64_t item) {
+  const QuantizedRows x{step.workspace, rows};
+  team.split(rows * spans, kSpanInputs, [&](int64_t item) {
     product.quantize(op.x.row<float>(item / spans), x, item / spans, item % spans);
-  };
-  if (rows > kPrivateRows) {
-    worker.split(rows * spans, quantize);
-  } else {
-    x.data = scratch.take<Byte>(rows * product.row_bytes());
-    for (int item = 0; item < rows * spans; ++item) quantize(item);
-  }
+  });
   return x;
 }
 
@@ -95,33 +91,84 @@ class Target {
   Byte* out_;
 };
 
-void multiply_floats(const Linear& op, const Block& block, int panel_index) {
+int count_stretches(const Matrix& matrix) {
+  const bool is_narrow =
+      matrix.groups == 1 && matrix.panels() <= kNarrowPanels && matrix.depth >= 4 * kStretchInputs;
+  return is_narrow ? ceil_div(matrix.depth, kStretchInputs) : 1;
+}
+
+// Sums `depth` inputs from `first_input` on, for some rows of a block.
+void multiply_depth(const Linear& op, const Block& block, int panel_index, int first_row, int rows,
+                    int first_input, int depth, int64_t ahead, int slowdown, float* sums) {
   const Matrix& matrix = op.matrix;
-  const Byte* panel = matrix.panel(block.group, panel_index);
-  const Byte* x = op.x.row(block.first_row) + int64_t{block.group} * op.x_step * size_of(op.x.dtype);
-  const Target target(op, block, panel_index);
-  alignas(kCacheLine) float sums[kTileRows * kPanel];
+  const Byte* panel =
+      matrix.panel(block.group, panel_index) + int64_t{first_input} * kPanel * size_of(matrix.dtype);
+  const Byte* x = op.x.row(block.first_row + first_row) +
+                  (int64_t{block.group} * op.x_step + first_input) * size_of(op.x.dtype);
+  multiply(matrix.dtype, rows, kPanel,
+           {x, op.x.stride, sums, kPanel, &panel, 1, 0, depth, depth, &panel, ahead, slowdown});
+}
+
+void multiply_stretch(const Linear& op, const Block& block, int panel, int first_row, int rows, int stretch,
+                      float* sums) {
+  const int first_input = stretch * kStretchInputs,
+            depth = least(kStretchInputs, op.matrix.depth - first_input);
+  multiply_depth(op, block, panel, first_row, rows, first_input, depth, kStreamAhead, 1, sums);
+}
+
+void add_sums(float* sums, const float* more, int rows) {
+  for (int i = 0; i < rows * kPanel; i += kLanes) store(sums + i, load(sums + i) + load(more + i));
+}
+
+void multiply_floats(const Linear& op, const Block& block, int panel) {
+  const Target target(op, block, panel);
+  const int64_t bytes = op.matrix.panel_bytes, stretches = count_stretches(op.matrix);
+  alignas(kCacheLine) float sums[kTileRows * kPanel], more[kTileRows * kPanel];
   for_tiles(block.num_rows, [&](int tile, int num_tiles, int first, int rows) {
-    const int64_t bytes = matrix.panel_bytes;
-    const int64_t ahead = num_tiles == 1 ? kStreamAhead : bytes + bytes * tile / num_tiles;
     target.prefetch(first, rows);
-    multiply(matrix.dtype, rows, kPanel,
-             {x + first * op.x.stride, op.x.stride, sums, kPanel, &panel, 1, 0, matrix.depth, matrix.depth,
-              &panel, ahead, num_tiles});
+    const int64_t ahead = num_tiles == 1 ? kStreamAhead : bytes + bytes * tile / num_tiles;
+    multiply_depth(op, block, panel, first, rows, 0, stretches > 1 ? kStretchInputs : op.matrix.depth, ahead,
+                   num_tiles, sums);
+    for (int stretch = 1; stretch < stretches; ++stretch) {
+      multiply_stretch(op, block, panel, first, rows, stretch, more);
+      add_sums(sums, more, rows);
+    }
     target.write(first, rows, sums);
   });
 }
 
-// Calls body(block, panel) for every block of rows and every panel, shared among the threads.
+// For one tile of rows: a work item for each stretch of each panel.
+void multiply_narrow(const Linear& op, int rows, Team& team) {
+  const Block block{0, 0, rows};
+  const int64_t stretches = count_stretches(op.matrix), panels = op.matrix.panels(), size = rows * kPanel;
+  float* sums = team.scratch().take<float>(panels * stretches * size);
+  team.share(panels * stretches, [&](int64_t item) {
+    multiply_stretch(op, block, item / stretches, 0, rows, item % stretches, sums + item * size);
+  });
+  for (int panel = 0; panel < panels; ++panel, sums += stretches * size) {
+    for (int stretch = 1; stretch < stretches; ++stretch) add_sums(sums, sums + stretch * size, rows);
+    Target(op, block, panel).write(0, rows, sums);
+  }
+}
+
+// Rows whose activations fit kBlockBytes, or fewer if the threads would otherwise lack work items.
+int64_t rows_per_block(const Linear& op, int64_t row_bytes, int rows, int threads) {
+  const int64_t fitting = most(kBlockBytes / (row_bytes * kTileRows), 4) * kTileRows;
+  const int64_t wanted_blocks = ceil_div(kItemsPerThread * threads, op.matrix.groups * op.matrix.panels());
+  return least(fitting, round_up(most(ceil_div(rows, wanted_blocks), 1), kTileRows));
+}
+
+// Calls body(block, panel, scratch) for every block of rows and every panel, shared among the threads.
 template <class Body>
-void for_blocks(const Linear& op, const Step& step, Worker& worker, Scratch scratch, int64_t block_rows,
-                Body body) {
+void for_blocks(const Linear& op, const Step& step, Team& team, int64_t block_rows, Body body) {
   const Matrix& matrix = op.matrix;
-  Block* blocks = scratch.take<Block>(matrix.groups * (1 + op.x.rows / block_rows));
+  const int32_t* offsets = op.offsets ? op.offsets.row<int32_t>(0) : nullptr;
+  const int64_t total_rows = offsets ? offsets[matrix.groups] : int64_t{matrix.groups} * step.num_rows;
+  Block* blocks = team.scratch().take<Block>(matrix.groups + total_rows / block_rows);
   int64_t num_blocks = 0;
   for (int group = 0; group < matrix.groups; ++group) {
-    const int first = op.offsets ? op.offsets.row<int32_t>(0)[group] : 0;
-    const int rows = op.offsets ? op.offsets.row<int32_t>(0)[group + 1] - first : step.num_rows;
+    const int first = offsets ? offsets[group] : 0,
+              rows = offsets ? offsets[group + 1] - first : step.num_rows;
     if (rows == 0) continue;
     const int height = round_up(ceil_div(rows, ceil_div(rows, block_rows)), kTileRows);
     for (int row = 0; row < rows; row += height) {
@@ -129,39 +176,45 @@ void for_blocks(const Linear& op, const Step& step, Worker& worker, Scratch scra
     }
   }
   const int64_t panels = matrix.panels();
-  worker.share(num_blocks * panels, [&](int64_t item) { body(blocks[item / panels], item % panels); });
-}
-
-int64_t rows_per_block(int64_t row_bytes) {
-  return most(kBlockBytes / (row_bytes * kTileRows), 4) * kTileRows;
+  team.share(num_blocks * panels,
+             [=](int64_t item, Scratch scratch) { body(blocks[item / panels], item % panels, scratch); });
 }
 
 }  // namespace
 
-void run(const Linear& op, const Step& step, Worker& worker) {
+void run(const Linear& op, const Step& step, Team& team) {
   const Matrix& matrix = op.matrix;
-  Scratch scratch = worker.scratch();
-  if (!is_quantized(matrix.dtype)) {
-    return for_blocks(op, step, worker, scratch, rows_per_block(int64_t{matrix.depth} * size_of(op.x.dtype)),
-                      [&](const Block& block, int panel) { multiply_floats(op, block, panel); });
+  const int rows = op.offsets ? op.offsets.row<int32_t>(0)[matrix.groups] : step.num_rows;
+  if (rows == 0) return;
+  if (is_quantized(matrix.dtype)) {
+    const BlockProduct product(matrix);
+    const QuantizedRows x = quantize_rows(op, product, rows, step, team);
+    const int64_t block_rows =
+        least(rows_per_block(op, product.row_bytes(), rows, team.count()), kMaxQuantizedRows);
+    return for_blocks(
+        op, step, team, block_rows, [&op, product, x](const Block& block, int panel, Scratch scratch) {
+          float* sums = scratch.take<float>(block.num_rows * kPanel);
+          const Target target(op, block, panel);
+          target.prefetch(0, block.num_rows);
+          product.multiply(x, block.first_row, block.num_rows, op.matrix.panel(block.group, panel), sums);
+          target.write(0, block.num_rows, sums);
+        });
   }
-  const BlockProduct product(matrix);
-  const QuantizedRows x = quantize_rows(op, product, step, worker, scratch);
-  const int64_t block_rows = least(rows_per_block(product.row_bytes()), kMaxQuantizedRows);
-  float* sums = scratch.take<float>(block_rows * kPanel);
-  for_blocks(op, step, worker, scratch, block_rows, [&](const Block& block, int panel) {
-    const Target target(op, block, panel);
-    target.prefetch(0, block.num_rows);
-    product.multiply(x, block.first_row, block.num_rows, matrix.panel(block.group, panel), sums);
-    target.write(0, block.num_rows, sums);
-  });
+  if (const int stretches = count_stretches(matrix);
+      stretches > 1 && rows <= kTileRows && stretches <= kMaxSharedStretches) {
+    return multiply_narrow(op, rows, team);
+  }
+  const int64_t block_rows =
+      rows_per_block(op, int64_t{matrix.depth} * size_of(op.x.dtype), rows, team.count());
+  for_blocks(op, step, team, block_rows,
+             [&op](const Block& block, int panel, Scratch) { multiply_floats(op, block, panel); });
 }
 
-void run(const Pack& op, const Step&, Worker& worker) {
+void run(const Pack& op, const Step&, Team& team) {
   const Matrix& matrix = op.matrix;
   const int64_t width = matrix.panel_outputs(), end = op.first + op.source.rows;
   const int64_t first_panel = op.first / width;
-  worker.split(ceil_div(end, width) - first_panel, [&](int64_t item) {
+  team.share(ceil_div(end, width) - first_panel, [&](int64_t item) {
     const int64_t panel = first_panel + item;
     const int64_t first = most(op.first, panel * width), last = least(end, (panel + 1) * width);
     const Rows rows{op.source.row(first - op.first), op.source.dtype, op.source.stride, int(last - first),
@@ -171,10 +224,10 @@ void run(const Pack& op, const Step&, Worker& worker) {
   });
 }
 
-void run(const Embed& op, const Step& step, Worker& worker) {
+void run(const Embed& op, const Step& step, Team& team) {
   const Matrix& table = op.table;
-  float* values = worker.scratch().take<float>(table.inputs);
-  worker.split(step.num_rows, [&](int64_t row) {
+  team.share(step.num_rows, [&](int64_t row, Scratch scratch) {
+    float* values = scratch.take<float>(table.inputs);
     const int id = op.add_positions ? step.positions[row] : step.tokens[row];
     if (is_quantized(table.dtype)) {
       expand_column(table, table.panel(0, id / kPanel), id % kPanel, values);

@@ -106,10 +106,8 @@ class Mamba {
 
 }  // namespace
 
-void run(const MambaScan& op, const Step& step, Worker& worker) {
-  Scratch scratch = worker.scratch();
-  Mamba rule(op, scratch);
-  scan(rule, {op.states, op.states, op.track, true}, step, worker, scratch);
+void run(const MambaScan& op, const Step& step, Team& team) {
+  scan<Mamba>(op, {op.states, op.states, op.track, true}, step, team);
 }
 
 }  // namespace sennit::SENNIT_ISA

@@ -121,9 +121,10 @@ PageView read_page(const Attention& op, const Sequence& sequence, int head, int 
   return {keys, values};
 }
 
-void run(const WriteCache& op, const Step& step, Worker& worker) {
+void run(const WriteCache& op, const Step& step, Team& team) {
   const PageLayout& layout = op.layout;
-  worker.split(int64_t{step.num_rows} * layout.heads, [&](int64_t item) {
+  constexpr int kScatterFloats = 16;  // a lone key writes to another line for each channel or two
+  team.split(int64_t{step.num_rows} * layout.heads, kScatterFloats * layout.key_dim, [&](int64_t item) {
     const int row = item / layout.heads, head = item % layout.heads;
     const Sequence& sequence = step.sequences[step.row_sequences[row]];
     const int position = step.positions[row], token = position % kPageTokens;

@@ -25,11 +25,13 @@ Vec multiply_registers(int64_t rounds) {
 
 }  // namespace
 
-void run(const Probe& op, const Step&, Worker& worker) {
+void run(const Probe& op, const Step&, Team& team) {
   const bool dot = kHasBf16Dot && op.dtype == DType::kBFloat16;
-  Vec* sink = worker.scratch().take<Vec>(1);
-  *sink = dot ? multiply_registers<kHasBf16Dot>(op.rounds) : multiply_registers<false>(op.rounds);
-  worker.share(op.memory.rows, [&](int64_t row) {
+  team.share(op.rounds ? team.count() : 0, [&](int64_t, Scratch scratch) {
+    *scratch.take<Vec>(1) =
+        dot ? multiply_registers<kHasBf16Dot>(op.rounds) : multiply_registers<false>(op.rounds);
+  });
+  team.share(op.memory.rows, [&](int64_t row, Scratch scratch) {
     const Byte* bytes = op.memory.row(row);
     Words seen{};
     for (int64_t line = 0; line + kCacheLine <= op.memory.columns; line += kCacheLine) {
@@ -37,9 +39,9 @@ void run(const Probe& op, const Step&, Worker& worker) {
       unroll<kCacheLine / sizeof(Vec)>(
           SENNIT_UNROLLED(i) { seen |= load<Words>(bytes + line + i * sizeof(Vec)); });
     }
-    store(sink, seen);
+    store(scratch.take<Vec>(1), seen);
   });
-  worker.split(1, [&](int64_t) { *op.operations.row<int32_t>(0) = kAccumulators * kLanes * (dot ? 4 : 2); });
+  *op.operations.row<int32_t>(0) = kAccumulators * kLanes * (dot ? 4 : 2);
 }
 
 }  // namespace sennit::SENNIT_ISA

@@ -121,9 +121,9 @@ void load_block(const Tensor& source, int64_t first_row, int rows, int64_t first
 
 }  // namespace
 
-void run(const Quantize& op, const Step&, Worker& worker) {
+void run(const Quantize& op, const Step&, Team& team) {
   const int64_t blocks = op.scales.columns, code_bytes = op.codes.columns / blocks;
-  worker.share(ceil_div(op.source.rows, kLanes), [&](int64_t item) {
+  team.share(ceil_div(op.source.rows, kLanes), [&](int64_t item) {
     const int64_t first = item * kLanes, rows = least(kLanes, op.source.rows - first);
     for (int64_t block = 0; block < blocks; ++block) {
       Block weights;
@@ -149,11 +149,11 @@ void run(const Quantize& op, const Step&, Worker& worker) {
   });
 }
 
-void run(const PackBlocks& op, const Step&, Worker& worker) {
+void run(const PackBlocks& op, const Step&, Team& team) {
   const Matrix& matrix = op.matrix;
   const int64_t width = matrix.panel_outputs(), end = op.first + op.codes.rows,
                 first_panel = op.first / width;
-  worker.share(ceil_div(end, width) - first_panel, [&](int64_t item) {
+  team.share(ceil_div(end, width) - first_panel, [&](int64_t item) {
     const int64_t panel = first_panel + item;
     const int64_t first = most(op.first, panel * width), last = least(end, (panel + 1) * width);
     pack_rows(matrix, {op.codes, op.scales, op.zeros}, first - op.first, last - first,

@@ -3,10 +3,10 @@
 
 namespace sennit::SENNIT_ISA {
 
-void run(const Norm& op, const Step& step, Worker& worker) {
+void run(const Norm& op, const Step& step, Team& team) {
   const int width = op.width, runs = op.x.columns / width;
-  float* gated = worker.scratch().take<float>(width);
-  worker.split(int64_t{step.num_rows} * runs, [&, op](int64_t item) {
+  team.split(int64_t{step.num_rows} * runs, width, [=](int64_t item, Scratch scratch) {
+    float* gated = scratch.take<float>(width);
     const int64_t row = item / runs, first = item % runs * width;
     const float* x = op.x.row<float>(row) + first;
     const auto gate = SENNIT_VECTOR(column, count) {
@@ -43,8 +43,8 @@ void run(const Norm& op, const Step& step, Worker& worker) {
   });
 }
 
-void run(const Map& op, const Step& step, Worker& worker) {
-  worker.split(step.num_rows, [op](int64_t row) {
+void run(const Map& op, const Step& step, Team& team) {
+  team.split(step.num_rows, op.x.columns, [op](int64_t row) {
     for_vectors(
         op.x.columns, SENNIT_VECTOR(column, count) {
           const Vec x = load_as(op.x.row(row), op.x.dtype, column, count);
@@ -59,8 +59,8 @@ void run(const Map& op, const Step& step, Worker& worker) {
   });
 }
 
-void run(const AddSquares& op, const Step& step, Worker& worker) {
-  worker.split(ceil_div(op.x.columns, kLanes), [&](int64_t item) {
+void run(const AddSquares& op, const Step& step, Team& team) {
+  team.split(ceil_div(op.x.columns, kLanes), step.num_rows * kLanes, [&](int64_t item) {
     const int64_t column = item * kLanes, count = op.x.columns - column;
     Vec sum = load_floats(op.out.row<float>(0), column, count);
     for (int row = 0; row < step.num_rows; ++row) {
@@ -71,9 +71,10 @@ void run(const AddSquares& op, const Step& step, Worker& worker) {
   });
 }
 
-void run(const RotaryTable& op, const Step& step, Worker& worker) {
+void run(const RotaryTable& op, const Step& step, Team& team) {
   const int64_t half = op.frequencies.columns;
-  worker.split(step.num_rows, [&](int64_t row) {
+  constexpr int kAngleFloats = 128;  // that vector code handles in the time of a sine and a cosine
+  team.split(step.num_rows, half * kAngleFloats, [&](int64_t row) {
     float* out = op.out.row<float>(row);
     for (int64_t i = 0; i < half; ++i) {
       // Models are trained with the angle rounded to fp32.
@@ -84,16 +85,16 @@ void run(const RotaryTable& op, const Step& step, Worker& worker) {
   });
 }
 
-void run(const TemperatureTable& op, const Step& step, Worker& worker) {
-  worker.split(step.num_rows, [&](int64_t row) {
+void run(const TemperatureTable& op, const Step& step, Team& team) {
+  team.split(step.num_rows, 1, [&](int64_t row) {
     const double periods = __builtin_floorf(float(step.positions[row] + 1) / op.period);
     *op.out.row<float>(row) = 1 + op.scale * float(__builtin_log1p(periods));
   });
 }
 
-void run(const Rotate& op, const Step& step, Worker& worker) {
+void run(const Rotate& op, const Step& step, Team& team) {
   const int64_t half = op.table.columns / 2;
-  worker.split(step.num_rows, [&, op](int64_t row) {
+  team.split(step.num_rows, op.x.columns, [=](int64_t row) {
     const float *cosines = op.table.row<float>(row), *sines = cosines + half;
     for (int64_t first = 0; first < op.x.columns; first += op.head_dim) {
       float* head = op.x.row<float>(row) + first;
@@ -116,32 +117,30 @@ void run(const Rotate& op, const Step& step, Worker& worker) {
   });
 }
 
-void run(const GatherPicked& op, const Step& step, Worker& worker) {
+void run(const GatherPicked& op, const Step& step, Team& team) {
   if (step.picked.size == 0) return;
-  worker.split(step.picked.size, [&](int64_t row) {
+  team.split(step.picked.size, op.x.columns, [&](int64_t row) {
     std::memcpy(op.out.row(row), op.x.row(step.picked.entries[row]), op.x.columns * size_of(op.x.dtype));
   });
 }
 
-void run(const GatherOutputs& op, const Step& step, Worker& worker) {
-  worker.split(step.num_rows, [&](int64_t row) {
+void run(const GatherOutputs& op, const Step& step, Team& team) {
+  team.split(step.num_rows, op.x.columns, [&](int64_t row) {
     std::memcpy(op.out.row(row), op.x.row(step.outputs[row].row), op.x.columns * size_of(op.x.dtype));
   });
 }
 
-void run(const StoreRows& op, const Step& step, Worker& worker) {
-  worker.split(step.num_taps * int64_t{worker.count()}, [&](int64_t item) {
-    const Tap& tap = step.taps[item % step.num_taps];
-    if (tap.point != op.point) return;
-    const Sequence& sequence = step.sequences[tap.sequence];
-    const int64_t share = item / step.num_taps, end = sequence.num_rows * (share + 1) / worker.count();
-    for (int64_t row = sequence.num_rows * share / worker.count(); row < end; ++row) {
+void run(const StoreRows& op, const Step& step, Team& team) {
+  for (const Tap* tap = step.taps; tap < step.taps + step.num_taps; ++tap) {
+    if (tap->point != op.point) continue;
+    const Sequence& sequence = step.sequences[tap->sequence];
+    team.split(sequence.num_rows, op.x.columns, [&](int64_t row) {
       const int64_t token = sequence.start % kPageTokens + row, page = token / kPageTokens;
-      if (page >= tap.pages.size || tap.pages.entries[page] < 0) continue;
-      std::memcpy(op.pages.row<float>(tap.pages.entries[page]) + token % kPageTokens * op.x.columns,
+      if (page >= tap->pages.size || tap->pages.entries[page] < 0) return;
+      std::memcpy(op.pages.row<float>(tap->pages.entries[page]) + token % kPageTokens * op.x.columns,
                   op.x.row(sequence.first_row + row), op.x.columns * sizeof(float));
-    }
-  });
+    });
+  }
 }
 
 }  // namespace sennit::SENNIT_ISA

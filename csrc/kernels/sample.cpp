@@ -223,10 +223,9 @@ void report(Output& output, Row logits, Scratch scratch) {
 
 }  // namespace
 
-void run(const Sample& op, const Step& step, Worker& worker) {
-  worker.share(step.num_rows, [&](int64_t row) {
+void run(const Sample& op, const Step& step, Team& team) {
+  team.share(step.num_rows, [&](int64_t row, Scratch scratch) {
     Output& output = step.outputs[row];
-    Scratch scratch = worker.scratch();
     Row logits{op.logits.row<float>(row), int(op.logits.columns)};
     for (int i = logits.size; i % kLanes; ++i) logits.values[i] = -kInfinity;
     if (output.sampling) {

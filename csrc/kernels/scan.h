@@ -108,14 +108,18 @@ SENNIT_INLINE void scan_part(Rule& rule, const States& states, const Step& step,
   }
 }
 
-template <class Rule>
-SENNIT_INLINE void scan(Rule& rule, const States& states, const Step& step, Worker& worker, Scratch scratch) {
-  const int64_t heads = rule.heads, sequences = step.num_sequences;
+// Each work item makes its own Rule, from the op and its thread's scratch memory.
+template <class Rule, class Op>
+SENNIT_INLINE void scan(const Op& op, const States& states, const Step& step, Team& team) {
+  Scratch unused = team.scratch();
+  const Rule shape(op, unused);
+  const int64_t heads = shape.heads, sequences = step.num_sequences;
   int width = kPartColumns;
-  while (width > Rule::kSlice && heads * ceil_div(rule.value_dim, width) < worker.count()) width /= 2;
-  const int64_t parts = ceil_div(rule.value_dim, width);
-  float* locals = scratch.take<float>(int64_t{rule.key_dim} * kPartColumns);
-  worker.share(sequences * heads * parts, [&](int64_t item) {
+  while (width > Rule::kSlice && heads * ceil_div(shape.value_dim, width) < team.count()) width /= 2;
+  const int64_t parts = ceil_div(shape.value_dim, width);
+  team.share(sequences * heads * parts, [&](int64_t item, Scratch scratch) {
+    Rule rule(op, scratch);
+    float* locals = scratch.take<float>(int64_t{rule.key_dim} * kPartColumns);
     const Sequence& sequence = step.sequences[item / (heads * parts)];
     const int first = item % parts * width;
     const Part part{int(item / parts % heads), first, int(least(width, rule.value_dim - first))};

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kMaxPosition = 1 << 30;
 
-void check_tokens(const std::vector<int32_t>& tokens, int vocab_size) {
+void check_range(std::span<const int32_t> tokens, int vocab_size) {
   for (const int32_t token : tokens) {
     require(token >= 0 && token < vocab_size, "token id ", token, " is outside the vocabulary of ",
             vocab_size);
@@ -27,14 +27,30 @@ const Sampling* Sampler::view() {
   return &settings;
 }
 
+void Sampler::check_tokens(int vocab_size) {
+  if (vocab_size != checked_vocab_size) {
+    check_range(end_tokens, vocab_size);
+    check_range(bias_tokens, vocab_size);
+    num_checked = 0;
+  }
+  check_range(std::span(history).subspan(std::min(num_checked, history.size())), vocab_size);
+  num_checked = history.size();
+  checked_vocab_size = vocab_size;
+}
+
 void Batch::clear() {
   const auto clear_all = [](auto&... lists) { (lists.clear(), ...); };
-  clear_all(sequences_, tokens_, positions_, row_sequences_, table_entries_, tables_, outputs_, sources_,
+  clear_all(sequences_, tokens_, positions_, row_sequences_, copied_tables_, tables_, outputs_, sources_,
             copies_, chunks_, taps_, tap_entries_, bindings_, picked_);
 }
 
 void Batch::add_sequence(std::span<const int32_t> tokens, int start,
                          const std::vector<std::vector<int32_t>>& tables) {
+  add_seated(tokens, start, copied_tables_.emplace_back(tables));
+}
+
+void Batch::add_seated(std::span<const int32_t> tokens, int start,
+                       const std::vector<std::vector<int32_t>>& tables) {
   require(!tokens.empty(), "a sequence needs at least one new token");
   require(start >= 0 && start + int64_t(tokens.size()) <= kMaxPosition, "position ", start,
           " is out of range");
@@ -44,10 +60,7 @@ void Batch::add_sequence(std::span<const int32_t> tokens, int start,
   }
   sequences_.push_back({int(tokens_.size()), int(tokens.size()), start, int(tables.size()), nullptr});
   tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
-  for (const std::vector<int32_t>& table : tables) {
-    tables_.push_back({nullptr, int(table.size())});
-    table_entries_.insert(table_entries_.end(), table.begin(), table.end());
-  }
+  for (const std::vector<int32_t>& table : tables) tables_.push_back({table.data(), int(table.size())});
 }
 
 Output& Batch::add_output(int offset, int index, Tensor logprobs, Tensor ids, Source source) {
@@ -86,6 +99,7 @@ void Batch::extend_history(Sampler& sampler) const {
   require(sequence.start <= int(history.size()), "the sampler hasn't seen the tokens before position ",
           sequence.start);
   history.resize(sequence.start);
+  sampler.num_checked = std::min(sampler.num_checked, history.size());
   history.insert(history.end(), tokens_.begin() + sequence.first_row, tokens_.end());
 }
 
@@ -135,9 +149,7 @@ void Batch::build_chunk_table() {
 
 Step Batch::view(bool with_chunks) {
   if (with_chunks) build_chunk_table();
-  const int32_t* entries = table_entries_.data();
-  for (Table& table : tables_) table.entries = std::exchange(entries, entries + table.size);
-  entries = tap_entries_.data();
+  const int32_t* entries = tap_entries_.data();
   for (Tap& tap : taps_) tap.pages.entries = std::exchange(entries, entries + tap.pages.size);
   const Table* tables = tables_.data();
   const Binding* bindings = bindings_.data();
@@ -177,10 +189,7 @@ void Batch::check_outputs(int vocab_size) const {
       continue;
     }
     require(output.length <= int(source.sampler->history.size()), "two sequences share a sampler");
-    for (const auto* tokens :
-         {&source.sampler->history, &source.sampler->end_tokens, &source.sampler->bias_tokens}) {
-      check_tokens(*tokens, vocab_size);
-    }
+    source.sampler->check_tokens(vocab_size);
   }
 }
 

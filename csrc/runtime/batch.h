@@ -1,6 +1,7 @@
 // The host's description of one step, and the tables that all layers read.
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <span>
 #include <vector>
@@ -16,8 +17,11 @@ struct Sampler {
   std::vector<int32_t> end_tokens;
   std::vector<int32_t> bias_tokens;
   std::vector<float> bias_values;
+  size_t num_checked = 0;  // leading tokens of the history that are known to lie below `checked_vocab_size`
+  int checked_vocab_size = 0;
 
   const Sampling* view();
+  void check_tokens(int vocab_size);
 };
 
 struct Copy {
@@ -33,6 +37,10 @@ class Batch {
   // Appends a sequence that has `start` computed tokens. `tables` has a list per cache track.
   void add_sequence(std::span<const int32_t> tokens, int start,
                     const std::vector<std::vector<int32_t>>& tables);
+
+  // The same without copying the tables, which must stay as they are until the batch is cleared.
+  void add_seated(std::span<const int32_t> tokens, int start,
+                  const std::vector<std::vector<int32_t>>& tables);
 
   // Both ask for logits of the last sequence added, and fill a row of `logprobs` and `ids` per output.
   // `score` rates `targets` at the rows from `first` on. `sample` draws a token at each of the last `count`.
@@ -81,7 +89,8 @@ class Batch {
   Output& add_output(int offset, int index, Tensor logprobs, Tensor ids, Source source);
 
   std::vector<Sequence> sequences_;
-  std::vector<int32_t> tokens_, positions_, row_sequences_, table_entries_;
+  std::vector<int32_t> tokens_, positions_, row_sequences_;
+  std::deque<std::vector<std::vector<int32_t>>> copied_tables_;
   std::vector<Table> tables_;
   std::vector<Output> outputs_;
   std::vector<Source> sources_;

@@ -35,7 +35,7 @@ int DecodeLoop::run(Plan& plan, ThreadPool& pool, int max_steps) {
     for (Row& row : rows_) {
       if (row.is_finished) continue;
       const Tensor logprob{row.logprobs.data + row.length * sizeof(float), 1, 1, 0, DType::kFloat32};
-      batch_.add_sequence(row.next, row.position, row.tables);
+      batch_.add_seated(row.next, row.position, row.tables);
       batch_.sample(row.sampler, 1, logprob, {reinterpret_cast<Byte*>(row.ids), 1, 2, 0, DType::kInt32}, {});
     }
     plan.run(pool, batch_);

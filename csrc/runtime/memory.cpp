@@ -1,6 +1,7 @@
 #include "runtime/memory.h"
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <new>
@@ -25,6 +26,23 @@ void guard([[maybe_unused]] void* begin, [[maybe_unused]] void* end, [[maybe_unu
 }  // namespace
 
 size_t system_page_bytes() { return sysconf(_SC_PAGESIZE); }
+
+bool prefer_nodes([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t size,
+                  const std::vector<int>& nodes) {
+  constexpr int kMaxNodes = 1024, kWordBits = 8 * sizeof(long);
+  unsigned long mask[kMaxNodes / kWordBits] = {};
+  for (const int node : nodes) {
+    require(node >= 0 && node < kMaxNodes, "there is no node ", node);
+    mask[node / kWordBits] |= 1ul << node % kWordBits;
+  }
+#ifdef __linux__
+  constexpr int kPreferred = 1, kInterleave = 3;
+  return syscall(SYS_mbind, address, size, nodes.size() == 1 ? kPreferred : kInterleave, mask, kMaxNodes + 1,
+                 0) == 0;
+#else
+  return false;
+#endif
+}
 
 Memory::Memory(size_t size, bool huge_pages) : mapped_(size + 2 * kHugePageBytes), size_(size) {
   if (mapped_ < size) throw std::bad_alloc();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "core/types.h"
 
 namespace sennit {
@@ -7,6 +9,10 @@ namespace sennit {
 inline constexpr size_t kHugePageBytes = size_t{2} << 20;
 
 size_t system_page_bytes();
+
+// Asks that untouched pages come from this NUMA node, or from these in turn. Returns whether the system
+// agreed.
+bool prefer_nodes(uintptr_t address, size_t size, const std::vector<int>& nodes);
 
 // Zero-filled address space that costs memory only where it has been written.
 class Memory {

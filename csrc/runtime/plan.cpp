@@ -1,21 +1,17 @@
 #include "runtime/plan.h"
 
-#include <chrono>
 #include <cstring>
 
 #include "formats/stored.h"
+#include "runtime/clock.h"
 #include "runtime/require.h"
 
 namespace sennit {
 namespace {
 
-double now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
-void run_copy(const Copy& copy, Worker& worker) {
+void run_copy(const Copy& copy, Team& team) {
   constexpr int64_t kPiece = 64 << 10;
-  worker.split(ceil_div(copy.size, kPiece), [&](int64_t piece) {
+  team.share(ceil_div(copy.size, kPiece), [&](int64_t piece) {
     std::memcpy(copy.target + piece * kPiece, copy.source + piece * kPiece,
                 least(kPiece, copy.size - piece * kPiece));
   });
@@ -65,14 +61,14 @@ double Plan::run(ThreadPool& pool, Batch& batch, int stop) {
   contract_.check(step);
   batch.check_outputs(contract_.num_logits());
 
-  const auto job = [&](Worker& worker) {
-    const bool timed = worker.is_leader() && int(seconds_.size()) == size();
+  const auto job = [&](Team& team) {
+    const bool timed = int(seconds_.size()) == size();
     const auto call = [&](const Call& op, int index, const Step& rows) {
       const double before = timed ? now() : 0;
-      op(rows, worker);
+      op(rows, team);
       if (timed) seconds_[index] += now() - before;
     };
-    for (const Copy& copy : batch.copies()) run_copy(copy, worker);
+    for (const Copy& copy : batch.copies()) run_copy(copy, team);
     for (int i = 0; i < least(stop, body_.size()); ++i) call(body_[i], i, step);
     for (int first = 0; first < num_outputs; first += max_outputs_) {
       const Step slice{.num_rows = int(least(max_outputs_, num_outputs - first)),

@@ -44,18 +44,17 @@ class Plan {
   const std::vector<double>& seconds() const { return seconds_; }
 
  private:
-  using Call = std::function<void(const Step&, Worker&)>;
+  using Call = std::function<void(const Step&, Team&)>;
 
   template <class Op>
-  void append(const Op& op, void (*kernel)(const Op&, const Step&, Worker&)) {
+  void append(const Op& op, void (*kernel)(const Op&, const Step&, Team&)) {
     contract_.add(op);
     if (contract_.workspace_bytes() > int64_t(workspace_ ? workspace_->size() : 0))
       workspace_ = std::make_shared<Memory>(contract_.workspace_bytes(), false);
-    (max_outputs_ ? head_ : body_)
-        .push_back([op, kernel, point = condition_](const Step& step, Worker& worker) {
-          const auto is_here = [&](const Tap& tap) { return tap.point == *point; };
-          if (!point || std::any_of(step.taps, step.taps + step.num_taps, is_here)) kernel(op, step, worker);
-        });
+    (max_outputs_ ? head_ : body_).push_back([op, kernel, point = condition_](const Step& step, Team& team) {
+      const auto is_here = [&](const Tap& tap) { return tap.point == *point; };
+      if (!point || std::any_of(step.taps, step.taps + step.num_taps, is_here)) kernel(op, step, team);
+    });
   }
 
   const Kernels& kernels_;

@@ -85,8 +85,8 @@ void Seats::fill(const StepInput& step, Batch& batch) {
   size_t next_tap = 0, next_output = 0;
   for (size_t sequence = 0; sequence < num_sequences; ++sequence) {
     const auto rows = step.tokens.begin();
-    batch.add_sequence({rows + step.row_starts[sequence], rows + step.row_starts[sequence + 1]},
-                       step.positions[sequence], at(step.seats[sequence]).tables);
+    batch.add_seated({rows + step.row_starts[sequence], rows + step.row_starts[sequence + 1]},
+                     step.positions[sequence], at(step.seats[sequence]).tables);
     if (!step.bindings.empty()) {
       for (const Binding& binding : step.bindings[sequence]) batch.bind(binding);
     }

@@ -3,29 +3,35 @@
 #include <functional>
 #include <memory>
 
-#include "core/worker.h"
+#include "runtime/crew.h"
 
 namespace sennit {
 
 inline constexpr int kMaxThreads = 1024;
 
-// The caller and `threads - 1` helpers. Between jobs the helpers spin briefly and then sleep.
+// Runs one job at a time, on the calling thread and with the help of others.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);
+  // Work is divided for `threads`. As many run, or else one for each entry of `places`, which lists the CPUs
+  // that it must keep to, or none.
+  explicit ThreadPool(int threads, std::vector<Cpus> places = {});
   ~ThreadPool();
 
   int threads() const { return threads_; }
+  void run(const std::function<void(Team&)>& job);
 
-  // Runs `job` on every thread, with denormals flushed to zero. Concurrent calls take turns.
-  void run(const std::function<void(Worker&)>& job);
+  // Until `end_model`, jobs run on the calling thread alone, divided as for `threads`.
+  void begin_model(int threads);
+  ScalingModel end_model();
 
  private:
-  void replace_team_after_fork();
+  Crew& crew();
 
   int threads_;
   int process_;
-  std::unique_ptr<Team> team_;
+  std::vector<Cpus> places_;
+  std::unique_ptr<Crew> crew_;
+  ScalingModel model_;
 };
 
 }  // namespace sennit

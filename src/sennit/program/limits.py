@@ -6,7 +6,7 @@ BLOCK_INPUTS = 32
 MAX_THREADS = 1024
 MAX_STEP_TOKENS = 1 << 16
 # Logits exist for this many rows at a time, however many a step asks for.
-HEAD_ROWS = 48
+HEAD_ROWS = 72
 # Drafted tokens in one step, of all its sequences.
 MAX_DRAFT_ROWS = 32
 

@@ -11,6 +11,7 @@ from sennit import _native, system
 from sennit.backends.cpu.executor import CpuExecutor
 from sennit.backends.cpu.lowering import Lowered, native_dtype, native_layout
 from sennit.backends.cpu.memory import Arena, CpuPoolMemory, Storages, carried
+from sennit.backends.cpu.topology import Topology
 from sennit.errors import InvalidArgumentError
 from sennit.program.formats import Array, Blocks, DType, Encoding, Matrix, MatrixRows, PageLayout
 from sennit.program.limits import BLOCK_INPUTS
@@ -54,7 +55,11 @@ class CpuBackend:
 
     @cached_property
     def thread_pool(self) -> _native.ThreadPool:
-        return _native.ThreadPool(self.threads)
+        return _native.ThreadPool(self.threads, self._topology.places())
+
+    @cached_property
+    def _topology(self) -> Topology:
+        return Topology.read(self.threads)
 
     def available_memory(self) -> int:
         return system.available_memory()
@@ -79,7 +84,9 @@ class CpuBackend:
             wide=encoding.wide,
             ggml_type=encoding.ggml_type,
         )
-        packed.attach(self._weights.take(packed.nbytes))
+        memory = self._weights.take(packed.nbytes)
+        self._topology.place(memory, has_experts=groups > 1)
+        packed.attach(memory)
         return Matrix(encoding.dtype, outputs, inputs, groups, gated, packed.nbytes, packed)
 
     def new_floats(self, count: int) -> Array:
