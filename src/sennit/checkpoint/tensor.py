@@ -111,7 +111,7 @@ class TensorSource:
                 lambda first, count: self.read_on_device().T.reshape(-1)[first : first + count],
             )
         bits = f"u{self.dtype.itemsize}"
-        return self.computed(self.shape[::-1], self.dtype, lambda: self.read().view(bits).T)
+        return TensorSource.computed(self.shape[::-1], self.dtype, lambda: self.read().view(bits).T)
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         """Rows `start` to `stop`, C-contiguous. They may share memory with a wrapped array."""
