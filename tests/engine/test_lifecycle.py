@@ -141,6 +141,21 @@ def test_nan_logits_fail_only_their_own_request(open_llm, tmp_path):
     engine.on_engine(llm, engine.assert_nothing_is_held)
 
 
+@pytest.mark.parametrize("pooling", [None, "last", "mean"])
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_hidden_states_that_are_not_finite_fail_their_request(open_llm, tmp_path, pooling, value):
+    def poison(tensors):
+        tensors["model.embed_tokens.weight"][3, 0] = value
+        return tensors
+
+    edit_weights(copy_checkpoint(tmp_path), poison)
+    llm = open_llm(tmp_path)
+    with pytest.raises(GenerationError, match="hidden states that are NaN or infinite"):
+        llm.hidden_states([[10, 3, 11]], layers=[0], pooling=pooling)
+    assert len(llm.hidden_states([[10, 11]], layers=[0], pooling=pooling)) == 1
+    engine.on_engine(llm, engine.assert_nothing_is_held)
+
+
 def test_stats_count_the_work(open_llm):
     llm = open_llm(cache_memory="1MiB")
     assert llm.stats().cache_bytes == 0

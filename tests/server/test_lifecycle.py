@@ -89,6 +89,11 @@ def test_nan_logits_fail_that_request_alone(guarded):
     assert guarded.http.get("/health").status_code == 200
 
 
+def test_nan_hidden_states_are_an_error(guarded):
+    response = guarded.post(COMPLETIONS, prompt=[1, NAN_TOKEN], max_tokens=0, hidden_states={"layers": [0]})
+    assert "hidden states that are NaN" in error_of(response, 500)["message"]
+
+
 def test_nan_logits_under_a_grammar_are_not_blamed_on_it(guarded):
     error = error_of(guarded.post(COMPLETIONS, prompt=[1, NAN_TOKEN], guided_regex="a+"), 500)
     assert "NaN" in error["message"]

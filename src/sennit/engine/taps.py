@@ -23,7 +23,7 @@ from sennit.engine.connectors import (
     RowsHeader,
     RowWriter,
 )
-from sennit.errors import InvalidArgumentError
+from sennit.errors import GenerationError, InvalidArgumentError
 from sennit.program.limits import PAGE_TOKENS, count_pages
 
 # While a courier is this far behind, sequences with rows for it wait and the others go on.
@@ -176,7 +176,15 @@ class RowStream:
                 low, high = max(start, first), min(end, first + PAGE_TOKENS)
                 rows[low - start : high - start, column] = stored[low - first : high - first]
         self._num_sent = end
-        self._send(lambda writer: writer.write(rows), rows.nbytes)
+
+        def write(writer: RowWriter) -> None:
+            if not np.isfinite(rows).all():
+                raise GenerationError(
+                    "the model gave hidden states that are NaN or infinite; check that its weights are whole"
+                )
+            writer.write(rows)
+
+        self._send(write, rows.nbytes)
 
     def finish(self, tokens: list[int]) -> None:
         token_ids = tokens[: self._num_sent]

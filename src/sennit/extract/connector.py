@@ -35,13 +35,6 @@ class StorageError(SennitError, OSError):
     """A file that couldn't be written. `errno` says why."""
 
 
-def require_finite(states: Rows) -> None:
-    if not np.isfinite(states).all():
-        raise GenerationError(
-            "the model gave hidden states that are NaN or infinite; check that its weights are whole"
-        )
-
-
 class SafetensorsConnector:
     """Writes `hidden_states` [tokens, layers, hidden] and `token_ids` [tokens]. The result is the file's path.
 
@@ -136,7 +129,6 @@ class _FileWriter:
             self._file.seek(8 + self._header_bytes)
 
     def write(self, rows: Rows) -> None:
-        require_finite(rows)
         if self._pool is None:
             self._store(rows)
         else:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from sennit.engine.outputs import CompletionOutput, RequestOutput
 from sennit.engine.params import SamplingParams
 from sennit.errors import InvalidArgumentError
-from sennit.extract.connector import require_finite
 from sennit.jobs.prompts import PROMPT_KEYS, TEMPLATE_KEYS, engine_prompt
 from sennit.jobs.readers import Row
 from sennit.jobs.shapes import CONVERSATION_KEYS, standard_fields, without_nulls
@@ -82,10 +81,7 @@ class EngineActor:
 
 
 def _only_sample(outputs: list[RequestOutput]) -> CompletionOutput:
-    sample = outputs[0].outputs[0]
-    if isinstance(sample.hidden_states, np.ndarray):
-        require_finite(sample.hidden_states)
-    return sample
+    return outputs[0].outputs[0]
 
 
 def _plain(value: Any) -> Any:

@@ -6,13 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-
 from sennit import validation as check
 from sennit.engine.engine import Engine
 from sennit.engine.outputs import RequestOutput
 from sennit.errors import InvalidArgumentError
-from sennit.extract.connector import require_finite
 from sennit.jobs.prompts import PROMPT_KEYS, find_prompt, is_request
 from sennit.jobs.readers import Row
 from sennit.jobs.worker import Begin, Outcome, Work
@@ -130,9 +127,6 @@ def _repeatable_reply(call: Call, outputs: list[RequestOutput], key: str) -> Jso
     """The reply, with nothing in it that depends on when it ran or on what ran before."""
     for output in outputs:
         output.num_cached_tokens = 0
-        for sample in output.outputs:
-            if isinstance(sample.hidden_states, np.ndarray):
-                require_finite(sample.hidden_states)
     reply = call.response()
     reply |= {"id": f"{reply['id'].partition('-')[0]}-{key[-32:]}", "created": 0}
     for choice in reply["choices"]:
