@@ -5,6 +5,7 @@ import multiprocessing
 import signal
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -154,6 +155,16 @@ def test_hidden_states_that_are_not_finite_fail_their_request(open_llm, tmp_path
         llm.hidden_states([[10, 3, 11]], layers=[0], pooling=pooling)
     assert len(llm.hidden_states([[10, 11]], layers=[0], pooling=pooling)) == 1
     engine.on_engine(llm, engine.assert_nothing_is_held)
+
+
+def test_a_request_that_is_never_submitted_is_freed_without_a_collection(open_llm):
+    llm = open_llm()
+    gc.disable()
+    try:
+        reference = weakref.ref(engine.make_request(llm, PROMPT, SEEDED))
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_stats_count_the_work(open_llm):

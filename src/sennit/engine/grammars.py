@@ -25,7 +25,7 @@ from sennit.text.messages import check_text
 
 MAX_COMPILE_SECONDS = 0.5  # of CPU time, so that a busy machine refuses nothing more
 MAX_COMPILE_BYTES = 64 << 20
-_CACHE_BYTES, _CACHE_ENTRIES = 32 << 20, 64
+_CACHE_BYTES, _CACHE_ENTRIES = 12 << 20, 64  # a typical schema takes 170 KiB
 _POLL_SECONDS = 0.02
 _POSITION = re.compile(r"at \d+\(\d+\): ")
 _LISTING = re.compile(r"\n +\d+ \| .*", re.DOTALL)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import secrets
 import time
@@ -114,16 +115,23 @@ class Request:
             self.last_tap = max(taps.tracks)
         self.streams: list[RowStream] = []  # by sample, once an engine has it
         self.future: Future[RequestOutput] = Future()
-        self.sequences = [Sequence(self, index) for index in range(params.n)]
         self.num_unfinished = params.n
         self.output = RequestOutput(
             request_id=str(next(_serial)),
             prompt=prompt.text,
             prompt_token_ids=prompt.token_ids,
-            outputs=[sequence.output for sequence in self.sequences],
+            outputs=[
+                CompletionOutput(index, logprobs=None if params.logprobs is None else [])
+                for index in range(params.n)
+            ],
             metrics=RequestMetrics(time.perf_counter()),
             prompt_logprobs=None if params.prompt_logprobs is None else [None],
         )
+
+    @functools.cached_property
+    def sequences(self) -> list[Sequence]:
+        """Made at first use. They point back here, and that cycle would keep a refused request in memory."""
+        return [Sequence(self, index) for index in range(self.params.n)]
 
     def key_under(self, provenance: Provenance, *, is_shared: bool) -> CacheKey:
         """Unless it `is_shared` with other requests, only its own samples can find what it caches."""
@@ -180,7 +188,7 @@ class Sequence:
         params = request.params
         self.request = request
         self.index = index
-        self.output = CompletionOutput(index, logprobs=None if params.logprobs is None else [])
+        self.output = request.output.outputs[index]
         self.tokens = request.prompt.token_ids  # shared until `start`
         self.lease: Lease | None = None  # while running
         self.seat = 0  # in the executor, likewise
