@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import resource
 import socket
 import threading
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -108,6 +110,27 @@ def test_waiting_calls_hold_bounded_memory(server):
     assert server.post(COMPLETIONS, **body, max_tokens=1).status_code == 200
 
 
+def test_large_replies_wait_for_room_and_small_ones_pass(server):
+    large = {"prompt": "a", "n": 100, "max_tokens": 150, "logprobs": 128, "stop_token_ids": [97]}
+    large["logit_bias"] = {"97": 100}  # it could hold 20 MiB, but ends at once
+    aborted = server.metrics()["aborted_requests_total"]
+    with contextlib.ExitStack() as stack:
+        with server.paused():
+            first = stack.enter_context(server.send(COMPLETIONS, **large))
+            server.wait_for_metrics(num_waiting=100)
+            second = stack.enter_context(server.send(COMPLETIONS, **large))
+            with server.send(COMPLETIONS, **large):  # a client that leaves while it waits for room
+                assert error_of(server.post(COMPLETIONS, **large | {"prompt": [-1]}))  # prepared after them
+            server.wait_for_metrics(aborted_requests_total=aborted + 1)
+            small = stack.enter_context(server.send(COMPLETIONS, prompt="b", max_tokens=1, logprobs=1))
+            server.wait_for_metrics(num_waiting=101)
+        for connection in (small, first):
+            assert connection.recv(100).startswith(b"HTTP/1.1 200")
+            connection.close()
+        assert second.recv(100).startswith(b"HTTP/1.1 200")
+    server.wait_for_metrics(num_running=0, num_waiting=0)
+
+
 class Client:
     """As much of a request as the lanes use."""
 
@@ -149,6 +172,25 @@ def test_light_work_passes_heavy_work_which_ends_with_its_client_or_the_server()
 
     assert asyncio.run(run()) == [408] + [503] * 40
     assert wait_for(lambda: ended) and all(ended)
+
+
+def test_a_refused_body_is_freed_without_a_collection():
+    class Parsed:
+        pass
+
+    def refuse(_):
+        parsed = Parsed()
+        references.append(weakref.ref(parsed))
+        raise ApiError(413, "too large")
+
+    references = []
+    gc.disable()
+    try:
+        with pytest.raises(ApiError):
+            asyncio.run(Lanes(Settings(model_name="x")).run(Client(), refuse))
+        assert references[0]() is None
+    finally:
+        gc.enable()
 
 
 class Connection:

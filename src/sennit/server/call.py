@@ -24,6 +24,7 @@ from sennit.server.settings import MAX_CALL_TOKENS, MAX_REPLY_ENTRIES, Settings
 from sennit.server.wire import ApiError, Json, Lazy, blaming, settled
 
 _BYTES_PER_TOKEN = 40  # an integer, and its place in a list
+_BYTES_PER_LOGPROB, _BYTES_PER_LOGPROB_ROW = 8, 400  # a value and an id; a row's object and its two arrays
 
 
 class Call(ABC):
@@ -38,6 +39,7 @@ class Call(ABC):
     ) -> None:
         self.requests: list[Request] = []  # one for each prompt
         self.num_bytes = 0  # that the requests hold while they wait, roughly, apart from their constraint
+        self.num_reply_bytes = 0  # the most that its logprobs and inline hidden states can take, roughly
         self.is_stream = body.stream
         self._engine, self._settings, self._body, self._taps = engine, settings, body, taps
         self._speller = Speller(engine.intake.tokenizer, body.return_tokens_as_token_ids)
@@ -167,6 +169,7 @@ class Call(ABC):
                 )
             num_bytes += hidden.inline_bytes(request)
             hidden.check_inline_bytes(num_bytes)
+            self.num_reply_bytes += hidden.inline_bytes(request) + _logprob_bytes(request)
             self.requests.append(request)
 
     def _usage(self, num_completion_tokens: int) -> Json:
@@ -179,6 +182,16 @@ class Call(ABC):
                 "cached_tokens": sum(x.output.num_cached_tokens for x in self.requests)
             },
         }
+
+
+def _logprob_bytes(request: Request) -> int:
+    def row_bytes(num_top: int | None) -> int:
+        return 0 if num_top is None else _BYTES_PER_LOGPROB_ROW + _BYTES_PER_LOGPROB * (1 + num_top)
+
+    params = request.params
+    prompt_bytes = request.num_prompt_tokens * row_bytes(params.prompt_logprobs)
+    sample_bytes = (request.max_length - request.num_prompt_tokens) * row_bytes(params.logprobs)
+    return prompt_bytes + params.n * sample_bytes
 
 
 def _constraint(body: GenerationBody) -> tuple[str, StructuredOutputsParams | None]:

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
-from sennit.engine.allowance import Allowance, OverAllowanceError, allowance
+from sennit.engine.allowance import AbandonedError, Allowance, OverAllowanceError, allowance
 from sennit.errors import SennitError
+from sennit.server import heap
 from sennit.server.call import Call
 from sennit.server.settings import Settings
 from sennit.server.uploads import Upload, Uploads
@@ -75,17 +76,21 @@ class Lanes:
         def attempt(lane: _Lane) -> Value | Exception:
             """An error is returned bare, since its traceback would keep the parsed body until a collection."""
             allowance.set(Allowance(lane.compile_seconds, lane.max_sequences, abandoned))
-            allowance.get().check()
             try:
+                allowance.get().check()
                 result = work(upload.parse())
                 if isinstance(result, Call):
                     result.num_bytes += _BYTES_PER_BODY_BYTE * upload.num_bytes
                 return result
             except OverAllowanceError:
                 return OverAllowanceError()
+            except AbandonedError:
+                return AbandonedError()
             except SennitError as error:
-                refusal = ApiError.of(error)
-                return ApiError(refusal.status, str(refusal), refusal.param, refusal.code)
+                return _bare(ApiError.of(error))
+            finally:
+                if lane is not self._lanes[0]:
+                    heap.trim()
 
         loop = asyncio.get_running_loop()
         for lane in self._lanes:
@@ -96,6 +101,10 @@ class Lanes:
         if isinstance(result, Exception):
             raise result
         return result
+
+
+def _bare(error: ApiError) -> ApiError:
+    return ApiError(error.status, str(error), error.param, error.code)
 
 
 async def _watch(request: Request, deadline: asyncio.Timeout) -> None:

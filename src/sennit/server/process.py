@@ -13,6 +13,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from sennit.errors import InvalidArgumentError
+from sennit.server import heap
 from sennit.server.connections import IDLE_SECONDS, LoopErrors, Sweeper
 
 _TICKS_PER_SWEEP = 5  # uvicorn ticks ten times a second
@@ -44,6 +45,7 @@ def run(app: FastAPI, listener: socket.socket, drain_seconds: float) -> None:
     """Serve until a signal. Calls then have `drain_seconds` to finish, and new connections are refused."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     sys.setswitchinterval(_SWITCH_SECONDS)
+    heap.configure()
     gc.freeze()  # a full collection would pause every stream to walk the modules
     # After draining, uvicorn raises the signal again for the handler that it found.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -77,6 +79,7 @@ class _Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_SWEEP == 0:
             self._sweeper.sweep(self.server_state.connections, time.monotonic())
+            heap.trim()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -21,6 +21,8 @@ from sennit.server.wire import ApiError
 # Medium calls may take that to twice as much, so large ones can't shut them out. A small call always passes.
 _QUEUE_BYTES = 24 << 20
 _SMALL_CALL_BYTES, _MEDIUM_CALL_BYTES = 16 << 10, 1 << 20
+# Replies under way may hold as much again as the queue, and a large one waits for room. A small one never waits.
+_SMALL_REPLY_BYTES = 1 << 20
 _SPARE_SHARE = 16  # one place in so many is added for calls of one sequence
 
 
@@ -51,6 +53,8 @@ class Relay:
         self._max_bytes = _QUEUE_BYTES + int(engine.token_cost(1).weight_bytes) // 2
         self._constraints: Counter[Constraint] = Counter()  # calls share them, and each is counted once
         self._tickets: set[Ticket] = set()
+        self._deferred: deque[Ticket] = deque()  # not yet in the engine, for lack of room for their replies
+        self._large_replies: set[Ticket] = set()  # being computed or sent
         self._inbox: deque[tuple[Ticket, int, Delta | None]] = deque()  # None when a request is done
         self._is_wake_due = False
 
@@ -80,8 +84,17 @@ class Relay:
             request.on_delta = partial(self._on_delta, ticket, position)
             # A future keeps its callbacks, and a cycle would keep the outputs until a collection.
             request.future.add_done_callback(partial(self._on_done, weakref.ref(ticket), position))
-        self._engine.submit(call.requests)
+        if call.num_reply_bytes <= _SMALL_REPLY_BYTES:
+            self._engine.submit(call.requests)
+        else:
+            self._deferred.append(ticket)
+            self._submit_deferred()
         return ticket
+
+    def close(self, ticket: Ticket) -> None:
+        """Its reply is sent or abandoned, which makes room for others."""
+        self._large_replies.discard(ticket)
+        self._submit_deferred()
 
     def abandon(self, ticket: Ticket) -> None:
         """Nobody will read the rest of the reply."""
@@ -92,13 +105,35 @@ class Relay:
         ticket.news.set()
         if ticket.num_unfinished:
             self._metrics.aborted.inc()
-            self._engine.abort(ticket.call.requests)
+            if ticket in self._deferred:
+                self._cancel_deferred(ticket)
+            else:
+                self._engine.abort(ticket.call.requests)
         else:
             self._discard(ticket)
 
     def abort_all(self) -> None:
         """Each unfinished call ends with an error."""
-        self._engine.abort(request for ticket in self._tickets for request in ticket.call.requests)
+        submitted = self._tickets - set(self._deferred)
+        while self._deferred:
+            self._cancel_deferred(self._deferred[0])
+        self._engine.abort(request for ticket in submitted for request in ticket.call.requests)
+
+    def _submit_deferred(self) -> None:
+        """In order of arrival. A reply that is larger than all the room has it to itself."""
+        num_bytes = sum(ticket.call.num_reply_bytes for ticket in self._large_replies)
+        while self._deferred:
+            ticket = self._deferred[0]
+            num_bytes += ticket.call.num_reply_bytes
+            if self._large_replies and num_bytes > self._max_bytes:
+                return
+            self._large_replies.add(self._deferred.popleft())
+            self._engine.submit(ticket.call.requests)
+
+    def _cancel_deferred(self, ticket: Ticket) -> None:
+        self._deferred.remove(ticket)
+        for request in ticket.call.requests:
+            request.fail(None)
 
     def _hold(self, call: Call) -> None:
         constraint = call.requests[0].constraint

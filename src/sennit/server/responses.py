@@ -61,6 +61,7 @@ class CallResponse(Response):
             watcher.cancel()
             if not is_delivered:
                 self._relay.abandon(ticket)
+            self._relay.close(ticket)
 
     async def _watch(self, ticket: Ticket, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
