@@ -125,6 +125,12 @@ def test_damage_is_named(path, after, distance, code, value, cause):
         read(path)
 
 
+def test_a_git_lfs_pointer_is_named(path):
+    path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 105454112\n")
+    with refused("is a Git LFS pointer.*git lfs pull"):
+        read(path)
+
+
 def test_an_odd_alignment_is_refused(tmp_path):
     patch(path := write(tmp_path / "a", keys={"general.alignment": 64}), "general.alignment", 4, "I", 48)
     with refused("'general.alignment' is 48; expected a power of two"):

@@ -19,6 +19,7 @@ from sennit.checkpoint.gguf.storage import TYPES, StoredTensor
 from sennit.errors import CheckpointError
 
 _MAGIC = b"GGUF"
+_LFS_POINTER = b"version https://git-lfs"  # what a clone without Git LFS has in place of a large file
 # Gemma 4's header has 16 MB and 780,000 strings. The largest models have some 2,000 tensors.
 _MAX_HEADER_BYTES = 128 << 20
 _MAX_STRINGS = 1 << 22
@@ -61,6 +62,8 @@ def read_header(path: Path) -> Header:
 
 def parse_header(path: Path, content: bytes | mmap.mmap) -> Header:
     """`content` is the whole file, of which only the header is touched. The result keeps no part of it."""
+    if content[: len(_LFS_POINTER)] == _LFS_POINTER:
+        raise CheckpointError(f"{path} is a Git LFS pointer; expected a GGUF file. Run `git lfs pull`.")
     if content[: len(_MAGIC)] != _MAGIC:
         raise CheckpointError(f"{path} doesn't start with 'GGUF'; expected a GGUF file. Download it again.")
     cursor = _Cursor(path, content)
