@@ -34,13 +34,17 @@ namespace {
 using KernelList = std::vector<const Kernels*>;
 
 #if defined(__x86_64__)
+constexpr int kTileData = 18;  // the part of a thread's state that holds AMX's tiles
+
 [[maybe_unused]] bool can_use_amx() {
 #ifdef __linux__
   constexpr unsigned kTileAndBf16 = 1 << 24 | 1 << 22;
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  constexpr int kGetSupported = 0x1021;
+  uint64_t supported = 0;
   unsigned a = 0, b = 0, c = 0, d = 0;
   __get_cpuid_count(7, 0, &a, &b, &c, &d);
-  return (d & kTileAndBf16) == kTileAndBf16 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return (d & kTileAndBf16) == kTileAndBf16 && syscall(SYS_arch_prctl, kGetSupported, &supported) == 0 &&
+         supported >> kTileData & 1;
 #else
   return false;
 #endif
@@ -66,13 +70,20 @@ void add_native(KernelList& found) {
   }
   found.push_back(&avx512::kKernels);
   if (!__builtin_cpu_supports("avx512bf16") || !has_byte_dot(64)) return;
-  found.push_back(&avx512_bf16::kKernels);
+  // On Intel's cores the bf16 dot product has half the peak of fp32 arithmetic.
+  found.insert(found.end() - bool(__builtin_cpu_is("intel")), &avx512_bf16::kKernels);
   if (can_use_amx()) found.push_back(&amx::kKernels);
 #endif
 }
 #elif defined(__aarch64__)
 #ifdef __linux__
 bool has_bf16() { return getauxval(AT_HWCAP2) & 1 << 14; }
+bool is_apple() {
+  constexpr unsigned kCanReadIds = 1 << 11, kApple = 0x61;
+  uint64_t id = 0;
+  if (getauxval(AT_HWCAP) & kCanReadIds) asm volatile("mrs %0, midr_el1" : "=r"(id));
+  return (id >> 24 & 0xff) == kApple;
+}
 bool detect_byte_dot(int) { return getauxval(AT_HWCAP) & 1 << 20; }
 #elif defined(__APPLE__)
 bool has_bf16() {
@@ -80,15 +91,18 @@ bool has_bf16() {
   size_t size = sizeof value;
   return sysctlbyname("hw.optional.arm.FEAT_BF16", &value, &size, nullptr, 0) == 0 && value;
 }
+bool is_apple() { return true; }
 bool detect_byte_dot(int) { return true; }
 #else
 bool has_bf16() { return false; }
+bool is_apple() { return false; }
 bool detect_byte_dot(int) { return false; }
 #endif
 
 void add_native(KernelList& found) {
   found.push_back(&neon::kKernels);
-  if (has_bf16() && has_byte_dot(16)) found.push_back(&neon_bf16::kKernels);
+  // On Apple's cores the bf16 dot product has half the peak of fp32 arithmetic.
+  if (has_bf16() && has_byte_dot(16)) found.insert(found.end() - is_apple(), &neon_bf16::kKernels);
 }
 #else
 bool detect_byte_dot(int) { return false; }
@@ -109,6 +123,15 @@ KernelList available_kernels() {
   found.push_back(&amx_model::kKernels);
 #endif
   return found;
+}
+
+const Kernels& enabled(const Kernels& kernels) {
+#if defined(SENNIT_AVX512) && defined(__linux__)
+  constexpr int kRequestPermission = 0x1023;
+  require(&kernels != &amx::kKernels || syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0,
+          "the system refused this process the use of AMX; unset SENNIT_ISA");
+#endif
+  return kernels;
 }
 
 const Kernels& select_kernels(std::string name) {

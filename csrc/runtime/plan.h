@@ -9,6 +9,7 @@
 
 #include "runtime/batch.h"
 #include "runtime/contract.h"
+#include "runtime/isa.h"
 #include "runtime/memory.h"
 #include "runtime/thread_pool.h"
 
@@ -23,7 +24,7 @@ PageLayout make_page_layout(const Kernels& kernels, DType dtype, int heads, int 
 // The body runs once, on the step's tokens. The head runs on each slice of the step's outputs.
 class Plan {
  public:
-  Plan(const Kernels& kernels, int max_tokens) : kernels_(kernels), contract_(kernels, max_tokens) {}
+  Plan(const Kernels& kernels, int max_tokens) : kernels_(enabled(kernels)), contract_(kernels, max_tokens) {}
 
 #define SENNIT_ADD(Op) \
   void add(const Op& op) { append(op, kernels_.run_##Op); }
