@@ -118,14 +118,40 @@ class LlamaCpp:
         return path
 
     def tokens_per_second(self, gguf: Path, workload: Workload, threads: int) -> float:
+        """With the default settings."""
+        return Setting(self.programs).tokens_per_second(gguf, workload, threads)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A folder of llama.cpp's programs, and further flags for each of the two that time it."""
+
+    programs: Path
+    bench_flags: tuple[str, ...] = ()
+    batched_flags: tuple[str, ...] = ()
+
+    def decode_flags(self, prompt: int, steps: int) -> list[object]:
+        return ["-n", steps, "-d", prompt]
+
+    def tokens_per_second(self, gguf: Path, workload: Workload, threads: int) -> float:
         """One timed run, after the program's own warm-up."""
-        shared = ["-m", gguf, "-t", threads, "-fa", "on"]
+        shared = ["-m", gguf, "-t", threads, "-fa", 1]
         prompt, steps, streams = workload.num_prompt_tokens, workload.num_decode_steps, workload.num_streams
         if streams == 1:
-            sizes = ["-p", 0, "-n", steps, "-d", prompt] if steps else ["-p", prompt, "-n", 0]
-            [result] = json.loads(run(self.programs / "llama-bench", *shared, *sizes, "-r", 1, "-o", "json"))
-            return float(result["avg_ts"])
-        sizes = ["-c", streams * (prompt + steps), "-npp", prompt, "-ntg", steps, "-npl", streams]
-        output = run(self.programs / "llama-batched-bench", *shared, *sizes, "--output-format", "jsonl")
-        [line] = (line for line in output.splitlines() if line.startswith("{"))
-        return float(json.loads(line)["speed_tg"])
+            sizes = ["-p", 0, *self.decode_flags(prompt, steps)] if steps else ["-p", prompt, "-n", 0]
+            output = run(
+                self.programs / "llama-bench", *shared, *self.bench_flags, *sizes, "-r", 1, "-o", "json"
+            )
+            [rate] = re.findall(r'"avg_ts": ([\d.]+)', output)
+        else:
+            sizes = ["-c", streams * (prompt + steps), "-npp", prompt, "-ntg", steps, "-npl", streams]
+            flags = [*shared, *self.batched_flags, *sizes, "--output-format", "jsonl"]
+            [rate] = re.findall(r'"speed_tg": ?([\d.]+)', run(self.programs / "llama-batched-bench", *flags))
+        return float(rate)
+
+
+class IkSetting(Setting):
+    """The same for ik_llama.cpp, which has another flag for decoding after a prompt."""
+
+    def decode_flags(self, prompt: int, steps: int) -> list[object]:
+        return ["-n", 0, "-gp", f"{prompt},{steps}"]

@@ -178,6 +178,8 @@ def test_bench_measures_what_fits_and_names_what_does_not():
     assert decode["bytes_per_token"] == pytest.approx(2 * 135e6, rel=0.05)
     assert decode["bandwidth_share"] > 0 and 0 < decode["python_share"] < 1
     assert sum(decode["op_seconds"].values()) > 0
+    assert [each["threads"] for each in decode["estimates"]] == [16, 64]
+    assert all(each["phases_per_step"] > 30 and 0 < each["efficiency"] <= 1 for each in decode["estimates"])
     assert list(report["skipped"]) == ["prefill"]
 
 

@@ -118,8 +118,9 @@ def test_a_long_sequence_is_the_same_on_any_number_of_threads(family, isa, dtype
     """Long enough for decoding to split the keys between threads."""
     prompt = random_tokens(1100)
     [alone] = open_llm(family, dtype=dtype, speculation=False).generate([prompt], GREEDY)
-    [split] = open_llm(family, dtype=dtype, threads=3, max_num_batched_tokens=333).generate([prompt], GREEDY)
-    assert_same_start(split, alone)
+    for threads in (2, 3, 9, 64) if family in ON_EVERY_ISA else (3,):
+        llm = open_llm(family, dtype=dtype, threads=threads, max_num_batched_tokens=333)
+        assert_same_start(llm.generate([prompt], GREEDY)[0], alone)
 
 
 def test_running_out_of_memory_preempts_and_changes_nothing(family, open_llm):

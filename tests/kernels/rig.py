@@ -82,7 +82,9 @@ def assert_same_bits(array, expected):
 def assert_rows_are_independent(compute, rows):
     """`compute(rows, threads)` returns the results for a slice of the rows."""
     whole = compute(slice(0, rows), 1)
-    assert_same_bits(compute(slice(0, rows), 3), whole)
+    for threads in (3, 9, 64):
+        assert_same_bits(compute(slice(0, rows), threads), whole)
+    assert_same_bits(compute(slice(rows - 1, rows), 64), whole[-1:])
     for count in range(1, 14):
         part = slice(rows - count, rows)
         assert_same_bits(compute(part, 1 + count % 2), whole[part])

@@ -49,13 +49,17 @@ def warm_up(llm: LLM, workload: Workload) -> None:
     run(llm, short)
 
 
-def run(llm: LLM, workload: Workload) -> Run:
-    """Needs prefix caching off, and a step limit that lets the prompts of all streams share one step."""
+def inputs(llm: LLM, workload: Workload) -> tuple[list[list[int]], SamplingParams]:
     rng = random.Random(0)
     prompts = [
         rng.choices(range(llm.vocab_size), k=workload.num_prompt_tokens) for _ in range(workload.num_streams)
     ]
-    params = SamplingParams(temperature=0.0, ignore_eos=True, max_tokens=1 + workload.num_decode_steps)
+    return prompts, SamplingParams(temperature=0.0, ignore_eos=True, max_tokens=1 + workload.num_decode_steps)
+
+
+def run(llm: LLM, workload: Workload) -> Run:
+    """Needs prefix caching off, and a step limit that lets the prompts of all streams share one step."""
+    prompts, params = inputs(llm, workload)
     before, start = llm.stats(), time.perf_counter()
     outputs = llm.generate(prompts, params)
     call_seconds, after = time.perf_counter() - start, llm.stats()

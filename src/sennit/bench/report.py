@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from sennit import machine
-from sennit.bench import measure
+from sennit.bench import measure, scaling
 from sennit.bench.workloads import Workload
 from sennit.llm import LLM
 
@@ -28,6 +28,7 @@ class Result:
     compute_share: float | None
     python_share: float | None
     op_seconds: dict[str, float] | None
+    estimates: list[scaling.Estimate]
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ def run_benchmark(
                     f"needs {workload.sequence_length} tokens, and the context holds {llm.max_model_len}"
                 )
             else:
-                results[workload.name] = _measure(llm, workload, repeats, profile)
+                is_on_cpu = llm_options.get("device", "cpu") == "cpu"
+                counts = scaling.THREAD_COUNTS if profile and is_on_cpu else ()
+                results[workload.name] = _measure(llm, workload, repeats, profile, counts)
     return Report(model, cpu_name(), machine.isa(), dtype, quantization, threads, results, skipped)
 
 
@@ -74,7 +77,9 @@ def options_for(workload: Workload, llm_options: Mapping[str, Any]) -> dict[str,
     return options
 
 
-def _measure(llm: LLM, workload: Workload, repeats: int, profile: bool) -> Result:
+def _measure(
+    llm: LLM, workload: Workload, repeats: int, profile: bool, thread_counts: Sequence[int]
+) -> Result:
     measure.warm_up(llm, workload)
     runs, bandwidths, peaks = [], [], []
     for _ in range(repeats):
@@ -96,4 +101,5 @@ def _measure(llm: LLM, workload: Workload, repeats: int, profile: bool) -> Resul
         compute_share=peak_flops and typical.tokens_per_second * demand.flops_per_token / peak_flops,
         python_share=typical.python_share,
         op_seconds=measure.profile(llm, workload) if profile else None,
+        estimates=[scaling.estimate(llm, workload, count) for count in thread_counts],
     )

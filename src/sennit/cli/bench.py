@@ -18,7 +18,9 @@ def bench(
     engine: EngineFlags,
     workloads: Annotated[str, typer.Option(help="Names, separated by commas.")] = ALL_WORKLOADS,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs of each workload.")] = 3,
-    profile: Annotated[bool, typer.Option("--profile", help="Also show the time per op.")] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Also show the time per op, and estimates for many threads.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Measure speed against this machine's limits.
@@ -59,6 +61,11 @@ def _print_report(report: "Report") -> None:
             rows = [[op, f"{t * 1e3:,.2f}", f"{t / total:.1%}"] for op, t in result.op_seconds.items()]
             print()
             _print_table([f"Op in {name}", "ms", "Share"], rows)
+        for each in result.estimates:
+            phases = f"{each.phases_per_step:,.0f} phases"
+            print(
+                f"On {each.threads} threads: {phases}, and {each.efficiency:.0%} efficient apart from bandwidth."
+            )
 
 
 def _print_table(headings: list[str], rows: list[list[str]]) -> None:

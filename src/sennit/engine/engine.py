@@ -21,6 +21,7 @@ from sennit.engine.thread import EngineThread
 from sennit.errors import GenerationError
 from sennit.load.opening import open_and_load
 from sennit.options import EngineOptions
+from sennit.program.protocols import Backend
 from sennit.text import end_token_ids
 
 
@@ -113,6 +114,9 @@ class Engine:
 
     def stats(self) -> Future[Stats]:
         return self._thread.post(EngineCore.stats)
+
+    def backend(self) -> Future[Backend]:
+        return self._thread.post(lambda core: core.model.backend)
 
     def end_of_step(self) -> Future[None]:
         """Done once the step that is running, if any, has delivered all its deltas."""
