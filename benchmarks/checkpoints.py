@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from benchmarks.llama_cpp import CACHE, convert, note
+from benchmarks.llama_cpp import CACHE, LlamaCpp, convert, note
 from sennit.quantize import save_quantized
 
 SHAPES = {path.stem: path for path in sorted((Path(__file__).parent / "shapes").glob("*.json"))}
@@ -24,6 +24,14 @@ def prepare(model: str) -> tuple[Path, Path]:
     else:
         folder = _download(model, ["*.json", "model*.safetensors", "merges.txt", "tokenizer.model"])
     return folder, convert(folder, model.replace("/", "--"))
+
+
+def prepare_file(name: str, peer: LlamaCpp) -> tuple[str, Path]:
+    """A label for MODEL:TYPE, and its GGUF file."""
+    model, _, kind = name.partition(":")
+    gguf = prepare(model)[1]
+    path = gguf if kind in ("", "bf16") else peer.quantized(gguf, kind)
+    return f"{model.split('/')[-1]}, {kind or 'bf16'}", path
 
 
 def prepare_quantized(model: str, quantization: str) -> Path:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.checkpoints import SHAPES, prepare
+from benchmarks.checkpoints import SHAPES, prepare_file
 from benchmarks.llama_cpp import VERSION, IkSetting, LlamaCpp, Setting, note
 from benchmarks.tables import print_table
 from benchmarks.timing import SETTLE_SECONDS
@@ -92,12 +92,9 @@ def main() -> None:
     peer.checked_features(machine.isa())
     settings, rows = peer_settings(peer, arguments.ik_llama), []
     for file in arguments.files:
-        model, _, kind = file.partition(":")
-        gguf = prepare(model)[1]
-        if kind not in ("", "bf16"):
-            gguf = peer.quantized(gguf, kind)
+        label, gguf = prepare_file(file, peer)
         for workload in select_workloads(arguments.workloads):
-            labels = [f"{model.split('/')[-1]}, {kind or 'bf16'}", workload.name]
+            labels = [label, workload.name]
             rows.append(labels + measure_cells(gguf, workload, settings, arguments.rounds, arguments.threads))
             note(" | ".join(rows[-1]))
     print(

@@ -1,22 +1,32 @@
 """Times `sennit generate` from the start of its process to its first token, with the files cached."""
 
 import argparse
+import re
+import select
 import subprocess
 import sys
 import time
+from pathlib import Path
 from statistics import median
 
 
-def seconds_to_first_token(model: str) -> float:
-    command = [sys.executable, "-m", "sennit", "generate", model, "The capital of France is"]
-    start = time.perf_counter()
-    with subprocess.Popen([*command, "--max-tokens=1", "--temperature=0"], stdout=subprocess.PIPE) as process:
-        process.stdout.read(1)
+def first_output(*command: object) -> tuple[float, int]:
+    """Seconds until a process prints, and the peak of its anonymous memory until then, in bytes."""
+    start, peak = time.perf_counter(), 0
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as process:
+        while not select.select([process.stdout], [], [], 0.01)[0]:
+            if match := re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                peak = max(peak, 1024 * int(match[1]))
         seconds = time.perf_counter() - start
         process.stdout.read()
     if process.returncode:
         sys.exit(process.returncode)
-    return seconds
+    return seconds, peak
+
+
+def first_token(model: object) -> tuple[float, int]:
+    flags = ["--max-tokens=1", "--temperature=0"]
+    return first_output(sys.executable, "-m", "sennit", "generate", model, "The capital of France is", *flags)
 
 
 def main() -> None:
@@ -26,8 +36,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.repeats < 1:
         parser.error(f"--repeats is {arguments.repeats}; expected at least 1")
-    seconds_to_first_token(arguments.model)  # downloads the model and fills the page cache
-    runs = [seconds_to_first_token(arguments.model) for _ in range(arguments.repeats)]
+    first_token(arguments.model)  # downloads the model and fills the page cache
+    runs = [first_token(arguments.model)[0] for _ in range(arguments.repeats)]
     print(f"First token: {median(runs):.2f} s (median of {len(runs)}; {min(runs):.2f} to {max(runs):.2f})")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from sennit.cache.pool import Budget
 from sennit.cache.specs import CacheGroup
 from sennit.checkpoint import Checkpoint
+from sennit.checkpoint.gguf import Metadata
 from sennit.checkpoint.reader import TensorEntry
 from sennit.errors import InvalidArgumentError
 from sennit.load.blueprint import Blueprint
@@ -19,6 +20,7 @@ from sennit.load.loader import design
 from sennit.load.opening import refuse_rounding_again
 from sennit.options import EngineOptions
 from sennit.program.limits import PAGE_TOKENS
+from sennit.text import Tokenizer
 
 _FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -67,6 +69,8 @@ def describe(
     with tempfile.TemporaryDirectory(prefix="sennit-headers-") as scratch:
         checkpoint = Checkpoint.open_headers(model, Path(scratch), revision=parsed.revision)
         refuse_rounding_again(checkpoint, parsed)
+        if isinstance(checkpoint.tokenizer_source, Metadata):  # it is in the header, and may be refused
+            Tokenizer.load(checkpoint.tokenizer_source)
         config, entries = checkpoint.config, checkpoint.entries()
         if config.text_config().flag("tie_word_embeddings", default=False):
             entries.pop("lm_head.weight", None)  # a copy, which loading would read to compare

@@ -2,6 +2,7 @@
 
 import pytest
 
+from sennit.info import describe
 from sennit.text import Tokenizer
 from sennit.text.splitting import SPLITTINGS
 from tests.gguf.files import BYTE, BYTE_TOKENS, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, read, write
@@ -161,3 +162,8 @@ def test_a_file_may_have_no_tokenizer(file):
 def test_a_tokenizer_that_cannot_be_rebuilt_is_refused(file, open_llm, keys, cause):
     with refused(cause):
         open_llm(file(**keys))
+
+
+def test_info_refuses_a_tokenizer_that_loading_would(file):
+    with refused("unknown pre-tokenizer 'future'"):
+        describe(file(pre="future"))

@@ -47,9 +47,13 @@ def info(
 
 
 def _model_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    from sennit.program.formats import GGML_TYPES
+
     yield "Model", f"{facts['model']} ({facts['model_type']})"
     yield "Parameters", f"{facts['num_parameters']:,}"
-    yield "Weights", f"{format_size(facts['weight_bytes'])} in {facts['quantization'] or facts['dtype']}"
+    is_mixed = sum(stored["type"] in GGML_TYPES for stored in facts["stored_types"]) > 1
+    form = facts["quantization"] or facts["dtype"]
+    yield "Weights", f"{format_size(facts['weight_bytes'])}{', mostly' * is_mixed} in {form}"
     for stored in facts["stored_types"]:
         sizes = f"{format_size(stored['file_bytes'])} in the file, {format_size(stored['memory_bytes'])} in memory"
         yield (
