@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tarfile
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,9 +72,18 @@ def convert(checkpoint: Path, name: str) -> Path:
         gguf.parent.mkdir(parents=True, exist_ok=True)
         partial = gguf.with_suffix(".partial")
         flags = ["--outtype", "bf16", "--outfile", partial]
-        if json.loads((checkpoint / "config.json").read_text())["model_type"].startswith("qwen3_5"):
+        config = json.loads((checkpoint / "config.json").read_text())
+        if config["model_type"].startswith("qwen3_5"):
             flags.append("--no-mtp")
-        run(sys.executable, source() / "convert_hf_to_gguf.py", checkpoint, *flags)
+        # For this type transformers would split text in Qwen's way, whatever tokenizer the folder has.
+        if config["model_type"] == "qwen3_5_moe_text":
+            del config["model_type"]
+        with tempfile.TemporaryDirectory() as scratch:
+            for path in checkpoint.iterdir():
+                if path.name != "config.json":
+                    Path(scratch, path.name).symlink_to(path.absolute())
+            Path(scratch, "config.json").write_text(json.dumps(config))
+            run(sys.executable, source() / "convert_hf_to_gguf.py", scratch, *flags)
         partial.rename(gguf)
     return gguf
 
