@@ -1,5 +1,6 @@
 """Buffers for the kernels, one-step plans, and the activations in float64."""
 
+import functools
 import math
 
 import ml_dtypes
@@ -61,11 +62,17 @@ def batch_of(tokens, start=0, pages=()):
     return batch
 
 
+@functools.cache
+def pool_of(threads):
+    """Shared, since an emulator is slow to map a pool's scratch memory, and keeps a record of each page."""
+    return _native.ThreadPool(threads)
+
+
 def run(kernels, op, *arguments, batch=None, rows=0, threads=1, **options):
     """Run one op on `rows` rows, which are those of `batch` if there is one."""
     plan = _native.Plan(kernels, rows)
     getattr(plan, op)(*arguments, **options)
-    plan.run(_native.ThreadPool(threads), batch or (batch_of([0] * rows) if rows else _native.Batch()))
+    plan.run(pool_of(threads), batch or (batch_of([0] * rows) if rows else _native.Batch()))
 
 
 def assert_close(array, expected, dtype=DType.float32, error=2e-6):

@@ -13,6 +13,7 @@ from tests.kernels.rig import (
     assert_same_bits,
     batch_of,
     buffer,
+    pool_of,
     read,
     rounded,
     run,
@@ -72,7 +73,7 @@ class Routed:
 
     def run(self, threads=1):
         """Returns the experts that were chosen."""
-        self.plan.run(_native.ThreadPool(threads), batch_of([0] * self.rows))
+        self.plan.run(pool_of(threads), batch_of([0] * self.rows))
         assert sorted(self.places.ravel()) == list(range(self.rows * TOP_K))
         return np.searchsorted(self.offsets[0], self.places, "right") - 1
 
