@@ -220,7 +220,7 @@ void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, con
   const bool is_corrected =
       format.has_zeros ? !unpacks || product_ == Product::kPairs : centre_ != format.bias;
   const SpanKernels& kernels = unpacks ? unpacked_ : packed_;
-  const int num_tiles = ceil_div(rows, kernels.max_rows), height = rows / num_tiles,
+  const int num_tiles = ceil_div(rows, least(kernels.max_rows, kVectorRows)), height = rows / num_tiles,
             num_taller = rows % num_tiles;
   const int stride = input_bytes(product_), num_blocks = ceil_div(inputs_, kBlockInputs);
   for (int i = 0; i < rows * kPanel; i += kLanes) store(out + i, Vec{});
