@@ -149,8 +149,18 @@ void run(const Quantize& op, const Step&, Team& team) {
   });
 }
 
+// Threads that first write to one huge page together each clear a copy of it. So each gets pages of its own.
+static void touch_pages(const Matrix& matrix, Team& team) {
+  constexpr int64_t kStride = 2 << 20;
+  const int64_t bytes = matrix.bytes();
+  team.share(ceil_div(bytes, kStride) + 1, [&](int64_t page) {
+    __atomic_fetch_or(matrix.data + least(page * kStride, bytes - 1), 0, __ATOMIC_RELAXED);
+  });
+}
+
 void run(const PackBlocks& op, const Step&, Team& team) {
   const Matrix& matrix = op.matrix;
+  if (op.group == 0 && op.first == 0 && !op.up) touch_pages(matrix, team);
   const int64_t width = matrix.panel_outputs(), end = op.first + op.codes.rows,
                 first_panel = op.first / width;
   team.share(ceil_div(end, width) - first_panel, [&](int64_t item) {
