@@ -9,7 +9,7 @@ import re
 import shlex
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks import chart
@@ -26,6 +26,7 @@ class Section:
     command: str  # what follows `python -m`
     chart_label: str | None = None
     rounds_flag: str | None = "--rounds"
+    ik_llama: Path | None = None
 
 
 DENSE = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -38,6 +39,9 @@ SECTIONS = {
         "benchmarks.compare kimi-linear-small --workloads prefill,decode,prefill-4k",
         "Small Kimi Linear shape",
     ),
+    "gguf": Section("benchmarks.compare_gguf"),
+    "gguf-start-up": Section("benchmarks.gguf_startup"),
+    "gguf-quality": Section("benchmarks.gguf_quality", rounds_flag=None),
     "peers": Section("benchmarks.peers"),
     "quantised": Section(f"benchmarks.compare {DENSE} --quantization int8,int4"),
     "quantised-qwen3_5": Section("benchmarks.compare qwen3_5-0.8b --quantization int8,int4"),
@@ -110,6 +114,9 @@ def measure(section: Section, rounds: int | None) -> str | None:
     if rounds and section.rounds_flag:
         words += [section.rounds_flag, str(rounds)]
     command = f"python {shlex.join(words)}"
+    if section.ik_llama:
+        words += ["--ik-llama", str(section.ik_llama.absolute())]
+        command += " --ik-llama FOLDER"
     note(f"Running {command}")
     done = subprocess.run([sys.executable, *words], stdout=subprocess.PIPE, text=True, cwd=ROOT)
     print(done.stdout, flush=True)
@@ -152,13 +159,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"default: {', '.join(SECTIONS)}")
     parser.add_argument("--rounds", type=int, help="turns for each side; by default each benchmark's own")
+    parser.add_argument("--ik-llama", type=Path, metavar="FOLDER", help="with ik_llama.cpp's bench programs")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.sections if name not in SECTIONS]:
         sys.exit(f"error: unknown section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
     if arguments.rounds is not None and arguments.rounds < 1:
         sys.exit(f"error: --rounds is {arguments.rounds}; expected at least 1")
 
-    failed = update(PAGE, {name: SECTIONS[name] for name in arguments.sections or SECTIONS}, arguments.rounds)
+    sections = SECTIONS | {"gguf": replace(SECTIONS["gguf"], ik_llama=arguments.ik_llama)}
+    failed = update(PAGE, {name: sections[name] for name in arguments.sections or SECTIONS}, arguments.rounds)
     write_atomically(PAGE.with_name("speed.svg"), draw_chart(PAGE.read_text()))
     if failed:
         sys.exit(f"error: these sections failed and keep their old figures: {' '.join(failed)}")
