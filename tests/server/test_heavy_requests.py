@@ -113,15 +113,16 @@ def test_waiting_calls_hold_bounded_memory(server):
 def test_large_replies_wait_for_room_and_small_ones_pass(server):
     large = {"prompt": "a", "n": 100, "max_tokens": 150, "logprobs": 128, "stop_token_ids": [97]}
     large["logit_bias"] = {"97": 100}  # it could hold 20 MiB, but ends at once
-    aborted = server.metrics()["aborted_requests_total"]
+    aborted = server.wait_for_metrics(num_running=0, num_waiting=0)["aborted_requests_total"]
     with contextlib.ExitStack() as stack:
         with server.paused():
             first = stack.enter_context(server.send(COMPLETIONS, **large))
             server.wait_for_metrics(num_waiting=100)
             second = stack.enter_context(server.send(COMPLETIONS, **large))
+            server.wait_for_metrics(deferred_calls=1)
             with server.send(COMPLETIONS, **large):  # a client that leaves while it waits for room
-                assert error_of(server.post(COMPLETIONS, **large | {"prompt": [-1]}))  # prepared after them
-            server.wait_for_metrics(aborted_requests_total=aborted + 1)
+                server.wait_for_metrics(deferred_calls=2, num_waiting=100)
+            server.wait_for_metrics(deferred_calls=1, aborted_requests_total=aborted + 1)
             small = stack.enter_context(server.send(COMPLETIONS, prompt="b", max_tokens=1, logprobs=1))
             server.wait_for_metrics(num_waiting=101)
         for connection in (small, first):

@@ -84,9 +84,11 @@ def json_expression(schema: object, options: Mapping[str, object]) -> str:
     if not isinstance(schema, Mapping):
         raise _not_a_schema(f"found {schema!r:.60}, expected an object")
     try:
-        return "%json " + json.dumps({**simplified(schema), "x-guidance": options}, allow_nan=False)
+        if (length := len(json.dumps(schema, default=dict))) <= MAX_GRAMMAR_CHARACTERS:
+            return "%json " + json.dumps({**simplified(schema), "x-guidance": options}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise _not_a_schema(error) from None
+    raise check.refuse(ARGUMENT, f"{length} characters", f"at most {MAX_GRAMMAR_CHARACTERS}")
 
 
 def _not_a_schema(cause: object) -> InvalidArgumentError:

@@ -57,14 +57,18 @@ class Limits:
     is_bound_by_budget: bool  # the model's context is longer than the budget can hold
 
 
-def _choose_precision(dtype: str, config: Config, tensors: Mapping[str, TensorSource]) -> Precision:
+def _choose_precision(
+    dtype: str, config: Config, tensors: Mapping[str, TensorSource], *, is_export: bool
+) -> Precision:
     if dtype != "auto":
         return Precision(DType[dtype], DType[dtype])
     sizes: Counter[DType] = Counter()
     for source in tensors.values():
         if len(source.shape) > 1 and source.dtype in FLOAT_TYPES:
             # Beside blocks, the cache is in bf16: it has fp32's range, and a dot product on many CPUs.
-            held = DType.bfloat16 if isinstance(source, QuantizedSource) else FLOAT_TYPES[source.dtype]
+            # An export says what its own cache is.
+            is_free = isinstance(source, QuantizedSource) and not is_export
+            held = DType.bfloat16 if is_free else FLOAT_TYPES[source.dtype]
             sizes[held] += source.shape[0] * source.shape[1]
     declared = config.text("dtype", "torch_dtype", default="bfloat16")
     stored = sizes.most_common(1)[0][0] if sizes else DType.__members__.get(declared, DType.bfloat16)
@@ -108,10 +112,11 @@ class Blueprint:
             self.tensors, precision = dict(stored), _saved_precision(saved, options)
         else:
             self.tensors = self.model.canonical(stored)
-            if options.quantization and not isinstance(config, ExportConfig):
+            is_export = isinstance(config, ExportConfig)
+            if options.quantization and not is_export:
                 _refuse_blocks(self.tensors, options.quantization)
             precision = replace(
-                _choose_precision(options.dtype, self.model.config, self.tensors),
+                _choose_precision(options.dtype, self.model.config, self.tensors, is_export=is_export),
                 quantization=DType[options.quantization] if options.quantization else None,
             )
         precision = replace(precision, quantized_kv=options.kv_cache_dtype == "int8")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -27,6 +27,9 @@ class Metrics:
         self.duration = seconds("request_duration", "From a request's arrival to its last token.")
         self.responses = Counter("sennit_responses", "By HTTP status.", ["status"], registry=registry)
         self.aborted = Counter("sennit_aborted_requests", "Ended before they were done.", registry=registry)
+        self.deferred = Gauge(
+            "sennit_deferred_calls", "Waiting for room for their replies.", registry=registry
+        )
 
     def render(self, stats: Stats) -> bytes:
         return generate_latest(_StatsCollector(stats)) + generate_latest(self._registry)

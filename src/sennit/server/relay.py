@@ -54,6 +54,7 @@ class Relay:
         self._constraints: Counter[Constraint] = Counter()  # calls share them, and each is counted once
         self._tickets: set[Ticket] = set()
         self._deferred: deque[Ticket] = deque()  # not yet in the engine, for lack of room for their replies
+        metrics.deferred.set_function(self._deferred.__len__)
         self._large_replies: set[Ticket] = set()  # being computed or sent
         self._inbox: deque[tuple[Ticket, int, Delta | None]] = deque()  # None when a request is done
         self._is_wake_due = False
