@@ -9,6 +9,7 @@ import sys
 import tarfile
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from sennit.bench.workloads import Workload
@@ -35,15 +36,17 @@ FEATURES_OF_ISA = {
 }
 
 
-def run(*command: object) -> str:
+def run(*command: object, folder: Path | None = None, with_log: bool = False) -> str:
     """Returns a program's output. If it fails, exits with the end of its log."""
     words = [str(word) for word in command]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for pip's cmake and ninja
     environment = {**os.environ, "PATH": path, "HF_HUB_DISABLE_TELEMETRY": "1"}
-    done = subprocess.run(words, capture_output=True, text=True, errors="replace", env=environment)
+    done = subprocess.run(
+        words, capture_output=True, text=True, errors="replace", env=environment, cwd=folder
+    )
     if done.returncode:
         raise SystemExit(f"{' '.join(words)} failed:\n{(done.stdout + done.stderr)[-2000:]}")
-    return done.stdout
+    return done.stdout + done.stderr * with_log
 
 
 def note(message: str) -> None:
@@ -70,8 +73,8 @@ def convert(checkpoint: Path, name: str) -> Path:
     if not gguf.is_file():
         note(f"Converting {name} to GGUF")
         gguf.parent.mkdir(parents=True, exist_ok=True)
-        partial = gguf.with_suffix(".partial")
-        flags = ["--outtype", "bf16", "--outfile", partial]
+        unfinished = gguf.with_suffix(".partial")
+        flags = ["--outtype", "bf16", "--outfile", unfinished]
         config = json.loads((checkpoint / "config.json").read_text())
         if config["model_type"].startswith("qwen3_5"):
             flags.append("--no-mtp")
@@ -84,7 +87,7 @@ def convert(checkpoint: Path, name: str) -> Path:
                     Path(scratch, path.name).symlink_to(path.absolute())
             Path(scratch, "config.json").write_text(json.dumps(config))
             run(sys.executable, source() / "convert_hf_to_gguf.py", scratch, *flags)
-        partial.rename(gguf)
+        unfinished.rename(gguf)
     return gguf
 
 
@@ -122,9 +125,9 @@ class LlamaCpp:
         path = gguf.with_name(gguf.name.removesuffix("bf16.gguf") + f"{name}.gguf")
         if not path.is_file():
             note(f"Writing {path.name}")
-            partial = path.with_suffix(".partial")
-            run(self.programs / "llama-quantize", gguf, partial, name)
-            partial.rename(path)
+            unfinished = path.with_suffix(".partial")
+            run(self.programs / "llama-quantize", gguf, unfinished, name)
+            unfinished.rename(path)
         return path
 
     def tokens_per_second(self, gguf: Path, workload: Workload, threads: int) -> float:
@@ -147,17 +150,20 @@ class Setting:
         """One timed run, after the program's own warm-up."""
         shared = ["-m", gguf, "-t", threads, "-fa", 1]
         prompt, steps, streams = workload.num_prompt_tokens, workload.num_decode_steps, workload.num_streams
+        run_here = partial(run, folder=CACHE, with_log=True)  # ik_llama.cpp leaves a log where it runs
         if streams == 1:
             sizes = ["-p", 0, *self.decode_flags(prompt, steps)] if steps else ["-p", prompt, "-n", 0]
-            output = run(
-                self.programs / "llama-bench", *shared, *self.bench_flags, *sizes, "-r", 1, "-o", "json"
+            flags = [*shared, *self.bench_flags, *sizes, "-r", 1, "-o", "json"]
+            [rate] = re.findall(
+                r'"avg_ts": ([\d.]+)', run_here(self.programs.absolute() / "llama-bench", *flags)
             )
-            [rate] = re.findall(r'"avg_ts": ([\d.]+)', output)
-        else:
-            sizes = ["-c", streams * (prompt + steps), "-npp", prompt, "-ntg", steps, "-npl", streams]
-            flags = [*shared, *self.batched_flags, *sizes, "--output-format", "jsonl"]
-            [rate] = re.findall(r'"speed_tg": ?([\d.]+)', run(self.programs / "llama-batched-bench", *flags))
-        return float(rate)
+            return float(rate)
+        sizes = ["-c", streams * (prompt + steps), "-npp", prompt, "-ntg", steps, "-npl", streams]
+        output = run_here(
+            self.programs.absolute() / "llama-batched-bench", *shared, *self.batched_flags, *sizes
+        )
+        headings, _, cells = (re.split(r" *\| *", row) for row in re.findall(r"\|.*\|", output)[-3:])
+        return float(cells[headings.index("S_TG t/s")])
 
 
 class IkSetting(Setting):
