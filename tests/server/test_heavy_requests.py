@@ -217,7 +217,7 @@ def test_only_connections_that_do_nothing_time_out():
     assert [each.is_closed for each in everyone] == [True, False, False, False]
 
 
-@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+@pytest.mark.parametrize("loop", ["asyncio", pytest.param("uvloop", marks=pytest.mark.slow)])
 def test_silent_connections_that_take_every_descriptor_are_closed_quietly(
     hybrid_folder, tmp_path, monkeypatch, loop
 ):
