@@ -10,7 +10,7 @@ from sennit import LLM, HiddenStatesParams, SamplingParams
 from sennit.cache import pool
 from sennit.engine.stops import StopFinder, Stops
 from sennit.system import available_memory, huge_page_bytes
-from sennit.text import Tokenizer
+from sennit.text import windows
 from tests.support import engine, worst
 from tests.support.checkpoints import checkpoint, copy_checkpoint, edit_json
 from tests.support.errors import refused
@@ -113,8 +113,10 @@ def test_text_that_cannot_fit_is_refused_before_most_of_it_is_tokenized(
     open_llm, tmp_path, monkeypatch, place
 ):
     edit_json(copy_checkpoint(tmp_path) / "config.json", max_position_embeddings=4096)
-    llm, text, lengths, encode = open_llm(tmp_path), "a," * 400_000, [], Tokenizer.encode
-    monkeypatch.setattr(Tokenizer, "encode", lambda *given: lengths.append(len(given[1])) or encode(*given))
+    llm, text, lengths, window = open_llm(tmp_path), "a," * 400_000, [], windows._Window
+    monkeypatch.setattr(
+        windows, "_Window", lambda *given, **named: lengths.append(len(given[1])) or window(*given, **named)
+    )
     hello = [{"role": "user", "content": "Hello"}]
     with refused("the prompt has at least .* tokens; the context"):
         {
@@ -125,7 +127,13 @@ def test_text_that_cannot_fit_is_refused_before_most_of_it_is_tokenized(
             "tools": lambda: llm.chat(hello, tools=[{"name": "f", "description": text}]),
             "variables": lambda: llm.chat(hello, chat_template_kwargs={"reply_start": text}),
         }[place]()
-    assert sum(lengths) <= 1 << 14
+    assert 0 < sum(lengths) <= 1 << 14
+
+
+def test_special_strings_that_cannot_fit_are_refused_before_they_are_masked(llm):
+    most = llm.engine.max_model_len
+    with refused(f"at least {most + 1} tokens"):
+        llm.chat([{"role": "user", "content": "<s>" * 50}] * most)
 
 
 def test_long_text_that_the_template_drops_does_not_count(llm):

@@ -13,6 +13,7 @@ import tokenizers
 from sennit.errors import InvalidArgumentError, SennitError
 from sennit.text.escaping import Escaper
 from sennit.text.messages import Message, check_tools_are_shown, clean_messages, clean_tools, plain_data
+from sennit.text.windows import Watch
 
 _SYSTEM_ROLES = ("system", "developer")
 _TRUSTED_ROLES = (*_SYSTEM_ROLES, "assistant")
@@ -55,8 +56,10 @@ class ChatEncoder:
         add_generation_prompt: bool,
         continue_final_message: bool,
         template_kwargs: object,
+        watch: Watch,
     ) -> ChatPrompt:
-        chat = [m if m["role"] in _TRUSTED_ROLES else self._escaper.mask(m) for m in clean_messages(messages)]
+        mask = self._escaper.masker(watch)
+        chat = [m if m["role"] in _TRUSTED_ROLES else mask(m) for m in clean_messages(messages)]
         schemas = clean_tools(tools)
         source = self._source(has_tools=schemas is not None)
 
@@ -83,7 +86,7 @@ class ChatEncoder:
             with suppress(SennitError):
                 positions.append(_shared_length(text, render(chat, False)))
 
-        ids, counts = self._escaper.encode(text, positions)
+        ids, counts = self._escaper.encode(text, positions, watch)
         boundaries = sorted({count for count in counts if 0 < count < len(ids)})
         return ChatPrompt(self._escaper.unmask(text), ids, tuple(boundaries))
 

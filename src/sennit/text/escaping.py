@@ -5,52 +5,65 @@ These get an alias in a copy of the tokenizer that matches no special token, and
 The prompt is still encoded in one piece, so spaces and merges come out as they would for any other text.
 """
 
+import itertools
 import re
 import secrets
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
+
+from sennit.text.windows import Watch, WindowEncoder
 
 
 class Escaper:
     def __init__(self, backend: tokenizers.Tokenizer, special: Mapping[int, tokenizers.AddedToken]) -> None:
         self._backend = backend
+        self._windows = WindowEncoder(backend)
         self._special = special
         self._ids = {token.content: token_id for token_id, token in special.items()}
         self._mask, self._alias = secrets.token_hex(16), secrets.token_hex(16)
 
-    def mask(self, value: Any) -> Any:
-        """A copy of JSON data with every special-token string masked."""
-        if isinstance(value, str):
-            return self._rename(value, self._mask)
-        if isinstance(value, list):
-            return [self.mask(item) for item in value]
-        if isinstance(value, dict):
-            return {self.mask(key): self.mask(item) for key, item in value.items()}
-        return value
+    def masker(self, watch: Watch) -> Callable[[Any], Any]:
+        """What copies one chat's JSON data with every special-token string masked.
+
+        A mask is far longer than its string. Each string is a token at least, so `watch` gets their count.
+        """
+        counter = itertools.count(1)
+
+        def rename(match: re.Match[str]) -> str:
+            watch(next(counter))
+            return self._name(self._mask, match)
+
+        def mask(value: Any) -> Any:
+            if isinstance(value, str):
+                return self._pattern.sub(rename, value)
+            if isinstance(value, list):
+                return [mask(item) for item in value]
+            if isinstance(value, dict):
+                return {mask(key): mask(item) for key, item in value.items()}
+            return value
+
+        return mask
 
     def unmask(self, text: str) -> str:
         return re.sub(rf"{self._mask}(\d+)x", lambda match: self._special[int(match[1])].content, text)
 
-    def encode(self, text: str, positions: list[int]) -> tuple[list[int], list[int]]:
+    def encode(self, text: str, positions: list[int], watch: Watch) -> tuple[list[int], list[int]]:
         """The ids of masked text, and how many of them end by each of the character `positions`."""
-        backend, real_ids = self._backend, None
-        if self._mask in text:
-            backend, real_ids = self._aliased_backend
-            positions = [len(self._with_aliases(text[:position])) for position in positions]
-            text = self._with_aliases(text)
-        [encoding] = backend.encode_batch([text], add_special_tokens=False)
-        ids = encoding.ids if real_ids is None else [real_ids.get(i, i) for i in encoding.ids]
-        ends = [end for _, end in encoding.offsets] if positions else []
-        return ids, [sum(end <= position for end in ends) for position in positions]
+        if self._mask not in text:
+            return self._windows.encode(text, watch, positions=positions)
+        windows, real_ids = self._aliased
+        positions = [len(self._with_aliases(text[:position])) for position in positions]
+        ids, counts = windows.encode(self._with_aliases(text), watch, positions=positions)
+        return [real_ids.get(token_id, token_id) for token_id in ids], counts
 
     def _with_aliases(self, text: str) -> str:
-        return self.unmask(self._rename(text, self._alias))
+        return self.unmask(self._pattern.sub(partial(self._name, self._alias), text))
 
-    def _rename(self, text: str, prefix: str) -> str:
-        return self._pattern.sub(lambda match: f"{prefix}{self._ids[match[0]]}x", text)
+    def _name(self, prefix: str, match: re.Match[str]) -> str:
+        return f"{prefix}{self._ids[match[0]]}x"
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
@@ -58,19 +71,16 @@ class Escaper:
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     @cached_property
-    def _aliased_backend(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """The copy, and the special token's id for each alias's id in it."""
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+    def _aliased(self) -> tuple[WindowEncoder, dict[int, int]]:
+        """The copy, which shares the vocabulary, and the real id for each added token's id in it."""
+        backend = tokenizers.Tokenizer(self._backend.model)
+        for step in ("normalizer", "pre_tokenizer", "post_processor"):
+            setattr(backend, step, getattr(self._backend, step))
         backend.encode_special_tokens = True
-        aliases = {
-            token_id: tokenizers.AddedToken(
-                f"{self._alias}{token_id}x",
-                lstrip=token.lstrip,
-                rstrip=token.rstrip,
-                normalized=token.normalized,
-            )
-            for token_id, token in self._special.items()
-        }
-        backend.add_tokens(list(aliases.values()))
-        real_ids = {backend.token_to_id(alias.content): token_id for token_id, alias in aliases.items()}
-        return backend, {alias: real for alias, real in real_ids.items() if alias is not None}
+        added = sorted(self._backend.get_added_tokens_decoder().items())
+        for token_id, token in self._special.items():
+            options = {"lstrip": token.lstrip, "rstrip": token.rstrip, "normalized": token.normalized}
+            added.append((token_id, tokenizers.AddedToken(f"{self._alias}{token_id}x", **options)))
+        backend.add_tokens([token for _, token in added])
+        real_ids = {backend.token_to_id(token.content): token_id for token_id, token in added}
+        return WindowEncoder(backend), {own: real for own, real in real_ids.items() if own is not None}

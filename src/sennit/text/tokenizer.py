@@ -15,6 +15,7 @@ from sennit.text.gguf import load_gguf_tokenizer
 from sennit.text.loading import load_tokenizer
 from sennit.text.messages import check_text
 from sennit.text.pieces import Pieces
+from sennit.text.windows import Watch, WindowEncoder, unwatched
 
 
 class Tokenizer:
@@ -35,6 +36,7 @@ class Tokenizer:
         special = {i: token for i, token in backend.get_added_tokens_decoder().items() if token.special}
         self._special_ids = frozenset(special)
         self._pieces = Pieces(backend)
+        self._windows = WindowEncoder(backend)
         self._chat = ChatEncoder(backend, special, special_tokens, templates)
 
     @classmethod
@@ -53,11 +55,10 @@ class Tokenizer:
         """Whether `decode` drops the space that a text's first token starts with."""
         return self._pieces.strips_leading_space
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True, *, watch: Watch = unwatched) -> list[int]:
         check_text(text, "The prompt")
-        # The batch form is the one that releases the GIL.
-        [encoding] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        ids, _ = self._windows.encode(text, watch, add_special_tokens=add_special_tokens)
+        return ids
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         try:
@@ -80,9 +81,10 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        watch: Watch = unwatched,
     ) -> ChatPrompt:
         """Apply the chat template, which alone places BOS. `continue_final_message` leaves the last
         message open, and so overrides `add_generation_prompt`."""
         return self._chat.encode(
-            messages, tools, add_generation_prompt, continue_final_message, chat_template_kwargs
+            messages, tools, add_generation_prompt, continue_final_message, chat_template_kwargs, watch
         )
