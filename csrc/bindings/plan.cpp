@@ -137,9 +137,10 @@ void bind_plan(nb::module_& module) {
   def_op<Rotate, A, A, int, bool>(plan, "rotate", "x"_a, "table"_a, "head_dim"_a, "interleaved"_a = false);
   def_op<WriteCache, A, Maybe, Maybe, PageLayout, int>(plan, "write_cache", "keys"_a, "values"_a.none(),
                                                        "pages"_a.none(), "layout"_a, "track"_a);
-  def_op<Attention, A, A, Maybe, PageLayout, int, float, Window, float, Maybe, Maybe, Maybe>(
+  def_op<Attention, A, A, Maybe, PageLayout, int, float, Window, float, Maybe, Maybe, Maybe, Maybe, Maybe>(
       plan, "attention", "queries"_a, "out"_a, "pages"_a.none(), "layout"_a, "track"_a, "scale"_a, "window"_a,
-      "softcap"_a = 0.0, "slopes"_a = none, "sinks"_a = none, "partials"_a = none);
+      "softcap"_a = 0.0, "slopes"_a = none, "sinks"_a = none, "partials"_a = none, "keys"_a = none,
+      "values"_a = none);
   def_op<Convolve, A, A, A, Maybe, Activation, A, int>(
       plan, "convolve", "x"_a, "out"_a, "taps"_a, "bias"_a.none(), "activation"_a, "states"_a, "track"_a);
   def_op<DeltaRule, A, A, A, A, A, A, A, int, int, int, float, bool, Maybe, Maybe, float, float, bool, Maybe,

@@ -141,6 +141,9 @@ struct Attention {
   Tensor slopes;    // ALiBi, per query head
   Tensor sinks;     // a logit without a value, per query head
   Tensor partials;  // room for split-KV; a sequence that doesn't fit stays whole
+  // In place of pages: each sequence is whole in the step, and a row sees all its rows, the later ones too.
+  Tensor keys;
+  Tensor values;
 };
 
 // out = activation(bias + the sum over taps of tap times an earlier row); the last tap is the row's own.

@@ -8,6 +8,8 @@ namespace {
 
 // Queries that pass over a segment while it is in L2. A multiple of every tile height.
 constexpr int kBlockRows = 96;
+// Without a cache each block stages the keys for itself, so blocks are taller.
+constexpr int kBidirectionalBlockRows = 4 * kBlockRows;
 // Sequences are split by segment until the work has about this many pieces per thread.
 constexpr int kPiecesPerThread = 16;
 // More rows than this give enough pieces, and their partial results would outweigh the keys.
@@ -47,7 +49,9 @@ class BlockAttention {
     load_queries();
     const Partials total = empty_partials();
     const Partials next{scratch_.take<float>(kTileRows * Partials::stride(width())), width()};
-    for (int index = first_key() / kSegmentKeys; index <= last_key() / kSegmentKeys; ++index) {
+    const int first_segment = first_key() / kSegmentKeys;
+    attend_segment(first_segment, total);
+    for (int index = first_segment + 1; index <= last_key() / kSegmentKeys; ++index) {
       for_segment_tiles(index,
                         [&](const QueryTile& tile, int first, const Segment& segment, Scratch scratch) {
                           attend(op_, tile, segment, next, scratch);
@@ -63,9 +67,7 @@ class BlockAttention {
       for (int row = 0; row < block_.num_rows; ++row) out.largest(row) = -kInfinity;
       return;
     }
-    for_segment_tiles(index, [&](const QueryTile& tile, int first, const Segment& segment, Scratch scratch) {
-      attend(op_, tile, segment, out.from(first), scratch);
-    });
+    attend_segment(index, out);
   }
 
   Partials empty_partials() {
@@ -96,10 +98,10 @@ class BlockAttention {
   int token(int row) const { return (block_.first_row + row) / group_; }
   int query_head(int row) const { return block_.head * group_ + (block_.first_row + row) % group_; }
   int first_key() const { return queries_[0].first_key; }
-  int last_key() const { return queries_[block_.num_rows - 1].position; }
+  int last_key() const { return queries_[block_.num_rows - 1].last_key; }
 
   const float* bias(int row) const {
-    if (op_.pages) return nullptr;
+    if (op_.pages || op_.keys) return nullptr;
     const Binding& binding = block_.sequence->bindings[op_.track];
     if (!binding.bias) return nullptr;
     const int64_t first = query_head(row) % binding.bias_heads * (binding.bias.rows / binding.bias_heads);
@@ -115,7 +117,7 @@ class BlockAttention {
     queries_ = scratch_.take<Query>(block_.num_rows);
     for (int row = 0; row < block_.num_rows; ++row) {
       const int position = block_.sequence->start + token(row), head = query_head(row);
-      queries_[row] = {position, op_.window.first_key(position),
+      queries_[row] = {op_.window.first_key(position), op_.keys ? block_.sequence->num_rows - 1 : position,
                        op_.slopes ? op_.slopes.row<float>(0)[head] : 0, bias(row)};
       const Byte* source = op_.queries.row(block_.sequence->first_row + token(row));
       for (int channel = 0; channel < depth; channel += kLanes) {
@@ -125,6 +127,12 @@ class BlockAttention {
         store_as(x_ + row * x_stride_, input, channel, value);
       }
     }
+  }
+
+  void attend_segment(int index, Partials out) const {
+    for_segment_tiles(index, [&](const QueryTile& tile, int first, const Segment& segment, Scratch scratch) {
+      attend(op_, tile, segment, out.from(first), scratch);
+    });
   }
 
   template <class Body>
@@ -179,7 +187,8 @@ int64_t divide(const Attention& op, const Step& step, int group, int threads, Di
     const int first_segment = op.window.first_key(sequence.start) / kSegmentKeys;
     const int segments = (sequence.start + sequence.num_rows - 1) / kSegmentKeys + 1 - first_segment;
     const int64_t room = heads * rows * segments * Partials::stride(op.layout.value_width());
-    Division division{num_items, num_merges, kBlockRows, 0, 1, first_segment, nullptr};
+    Division division{num_items,     num_merges, op.keys ? kBidirectionalBlockRows : kBlockRows, 0, 1,
+                      first_segment, nullptr};
     const auto count_items = [&] { return heads * ceil_div(rows, division.block_rows) * division.segments; };
     if (segments > 1 && rows <= kMaxSplitRows && count_items() < own_threads * kPiecesPerThread &&
         used + room <= op.partials.columns) {

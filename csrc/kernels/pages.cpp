@@ -87,6 +87,10 @@ Rows bound_rows(const Tensor& buffer, int heads, int head, int first, int count)
           int(buffer.columns)};
 }
 
+Rows step_rows(const Tensor& x, int head, int width, int first, int count) {
+  return {x.row(first) + int64_t{head} * width * size_of(x.dtype), x.dtype, x.stride, count, width};
+}
+
 void copy_rows(const Rows& source, const Rows& target) {
   for (int i = 0; i < source.count; ++i) {
     for_vectors(
@@ -104,10 +108,16 @@ PageView read_page(const Attention& op, const Sequence& sequence, int head, int 
   const bool is_staged = !op.pages || layout.quantized;
   Byte* keys = is_staged ? scratch.take<Byte>(layout.key_bytes() + layout.value_bytes())
                          : page_data(op, sequence, head, page);
-  if (!op.pages) {
+  const int first = page * kPageTokens,
+            count = least(kPageTokens, sequence.start + sequence.num_rows - first);
+  if (op.keys) {
+    const int row = sequence.first_row + first;
+    // Whatever the scratch memory held might be NaN, which would send every row down the slow path.
+    if (count < kPageTokens) std::memset(keys, 0, layout.head_bytes());
+    write_floats(step_rows(op.keys, head, layout.key_dim, row, count),
+                 step_rows(op.values, head, layout.value_dim, row, count), layout, keys, 0);
+  } else if (!op.pages) {
     const Binding& binding = sequence.bindings[op.track];
-    const int first = page * kPageTokens,
-              count = least(kPageTokens, sequence.start + sequence.num_rows - first);
     write_floats(bound_rows(binding.keys, layout.heads, head, first, count),
                  bound_rows(binding.values, layout.heads, head, first, count), layout, keys, 0);
   } else if (layout.quantized) {
@@ -131,11 +141,8 @@ void run(const WriteCache& op, const Step& step, Team& team) {
     // Neighbouring tokens share words, so the first row in a page writes the others too.
     if (row != sequence.first_row && token != 0) return;
     const int count = least(kPageTokens - token, sequence.first_row + sequence.num_rows - row);
-    const auto head_rows = [&](const Tensor& x, int width) {
-      return Rows{x.row(row) + int64_t{head} * width * size_of(x.dtype), x.dtype, x.stride, count, width};
-    };
-    const Rows keys = head_rows(op.keys, layout.key_dim);
-    const Rows values = layout.latent ? Rows{} : head_rows(op.values, layout.value_dim);
+    const Rows keys = step_rows(op.keys, head, layout.key_dim, row, count);
+    const Rows values = layout.latent ? Rows{} : step_rows(op.values, head, layout.value_dim, row, count);
     if (op.pages) {
       Byte* data = page_data(op, sequence, head, position / kPageTokens);
       (layout.quantized ? write_quantized : write_floats)(keys, values, layout, data, token);

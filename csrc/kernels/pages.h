@@ -1,4 +1,5 @@
-// Where attention finds keys and values: in float pages, in int8 pages, or in a caller's buffers.
+// Where attention finds keys and values: in float pages, in int8 pages, in a caller's buffers, or in the
+// step's rows.
 #pragma once
 
 #include "core/ops.h"

@@ -21,7 +21,7 @@ struct Range {
 
 Range visible(const Query& first, const Query& last, const Segment& segment) {
   return {int(most(first.first_key - segment.first_key, 0)),
-          int(least(last.position + 1 - segment.first_key, kSegmentKeys))};
+          int(least(last.last_key + 1 - segment.first_key, kSegmentKeys))};
 }
 
 // Caps, biases and masks a row of scores in place, and returns the largest.
@@ -32,9 +32,9 @@ SENNIT_INLINE float prepare_scores(const Attention& op, const Query& query, cons
       Vec score = load(scores + key) * op.scale;
       if (op.softcap > 0) score = tanh(score * (1 / op.softcap)) * op.softcap;
       const int first = segment.first_key + key;
-      if (query.bias && first <= query.position)
-        score += load_floats(query.bias, first, query.position + 1 - first);
-      const Vec distance = to_floats(query.position - first - lane_indices());
+      if (query.bias && first <= query.last_key)
+        score += load_floats(query.bias, first, query.last_key + 1 - first);
+      const Vec distance = to_floats(query.last_key - first - lane_indices());
       store(scores + key, fma(distance, splat(-query.slope), score));
     }
   }

@@ -14,8 +14,8 @@ inline constexpr int kSegmentKeys = 256;
 inline constexpr int kSegmentPages = kSegmentKeys / kPageTokens;
 
 struct Query {
-  int position;
   int first_key;
+  int last_key;  // its own position, unless attention is bidirectional
   float slope;
   const float* bias;  // optional, by key
 };

@@ -53,10 +53,25 @@ void Contract::require_float32_rows(const char* name, const Tensor& tensor, int6
   require_rows(name, tensor, columns);
 }
 
-void Contract::require_pages(const Tensor& pages, const PageLayout& layout, int track, Window window) {
+void Contract::require_layout(const PageLayout& layout) const {
   require_body();
   require(layout.key_depth == kernels_.depth(layout.dtype, layout.key_dim),
           "the pages belong to another instruction set");
+}
+
+void Contract::require_bidirectional(const Attention& op) {
+  const PageLayout& layout = op.layout;
+  require_layout(layout);
+  require(!op.pages && !layout.latent && !layout.quantized && !op.window.sliding && !op.window.chunk &&
+              !op.slopes,
+          "bidirectional attention takes plain keys and values, and no pages, window or slopes");
+  require_rows("keys", op.keys, int64_t{layout.heads} * layout.key_dim);
+  require_rows("values", op.values, int64_t{layout.heads} * layout.value_dim);
+  needs_whole_sequences_ = true;
+}
+
+void Contract::require_pages(const Tensor& pages, const PageLayout& layout, int track, Window window) {
+  require_layout(layout);
   require(track >= 0 && window.sliding >= 0 && window.chunk >= 0,
           "the track and the window can't be negative");
   if (!pages) {
@@ -182,7 +197,7 @@ void Contract::add(const WriteCache& op) {
 }
 
 void Contract::add(const Attention& op) {
-  require_pages(op.pages, op.layout, op.track, op.window);
+  op.keys || op.values ? require_bidirectional(op) : require_pages(op.pages, op.layout, op.track, op.window);
   const int64_t heads = op.queries.columns / op.layout.key_dim;
   require(heads % op.layout.heads == 0, "there are ", heads, " query heads; expected a multiple of the ",
           op.layout.heads, " KV heads");

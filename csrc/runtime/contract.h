@@ -52,6 +52,8 @@ class Contract {
   void require_rows(const char* name, const Tensor& tensor, int64_t columns) const;
   void require_float32_rows(const char* name, const Tensor& tensor, int64_t columns) const;
   void require_pages(const Tensor& pages, const PageLayout& layout, int track, Window window);
+  void require_layout(const PageLayout& layout) const;
+  void require_bidirectional(const Attention& op);
   void require_states(const Tensor& states, int64_t floats, int track, const Tensor& sources = {});
   void require_body() const;
   void check_pages(const Sequence& sequence, int index) const;
@@ -62,6 +64,7 @@ class Contract {
   int max_tokens_;
   int max_rows_;
   bool in_head_ = false;
+  bool needs_whole_sequences_ = false;
   int num_embeddings_ = std::numeric_limits<int>::max();
   int num_positions_ = std::numeric_limits<int>::max();
   int num_logits_ = 0;

@@ -13,6 +13,8 @@ void Contract::check(const Step& step) const {
     require(step.positions[row] < num_positions_, "position ", step.positions[row], " has no embedding");
   }
   for (int index = 0; index < step.num_sequences; ++index) {
+    require(!needs_whole_sequences_ || step.sequences[index].start == 0, "sequence ", index,
+            " starts at position ", step.sequences[index].start, "; bidirectional attention needs all of it");
     check_pages(step.sequences[index], index);
     check_bindings(step.sequences[index], index);
     check_states(step.sequences[index], index);

@@ -317,6 +317,8 @@ class Plan:
         slopes: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
         sinks: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
         partials: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        keys: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
+        values: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
     ) -> None: ...
     def convolve(
         self,

@@ -19,10 +19,10 @@ class Shape:
 class Case:
     """Random sequences, whose pages are shuffled and start out full of NaN."""
 
-    def __init__(self, kernels, dtype, shape, lengths, sliding=0, chunk=0, **options):
+    def __init__(self, kernels, dtype, shape, lengths, sliding=0, chunk=0, is_causal=True, **options):
         rng = np.random.default_rng(0)
         self.kernels, self.dtype, self.shape, self.options = kernels, dtype, shape, options
-        self.sliding, self.chunk = sliding, chunk
+        self.sliding, self.chunk, self.is_causal = sliding, chunk, is_causal
         self.layout = PageLayout(kernels, dtype, shape.kv_heads, shape.key_dim, shape.value_dim, shape.latent)
         widths = np.multiply(
             [shape.query_heads, shape.kv_heads, shape.kv_heads],
@@ -44,9 +44,12 @@ class Case:
         queries, keys, values = (buffer(np.vstack(x)) for x in zip(*parts, strict=True))
         out = zeros(len(queries), self.shape.query_heads * self.shape.value_dim)
         plan, cache = Plan(self.kernels, len(out)), (self.pages, self.layout, 0)
-        plan.write_cache(keys, None if self.shape.latent else values, *cache)
         scale, window = self.shape.key_dim**-0.5, Window(self.sliding, self.chunk)
-        plan.attention(queries, out, *cache, scale, window, partials=partials, **self.options)
+        if self.is_causal:
+            plan.write_cache(keys, None if self.shape.latent else values, *cache)
+            plan.attention(queries, out, *cache, scale, window, partials=partials, **self.options)
+        else:
+            plan.attention(queries, out, None, self.layout, 0, scale, window, keys=keys, values=values)
         plan.run(ThreadPool(threads), batch)
         return out
 
@@ -72,7 +75,7 @@ class Case:
         seen = (key <= query) & (query - key < (self.sliding or np.inf))
         if self.chunk:
             seen &= key // self.chunk == query // self.chunk
-        weights = np.exp(scores) * seen
+        weights = np.exp(scores) * (seen if self.is_causal else 1)
         sinks = np.exp(read(options["sinks"])).reshape(-1, 1, 1) if "sinks" in options else 0
         weights /= weights.sum(-1, keepdims=True) + sinks
         # The softmax weights are the input of the second matmul, and are rounded as such.
@@ -145,3 +148,33 @@ def test_nan_in_a_later_token_of_the_step_reaches_no_earlier_one(kernels, dtype,
     out = spoiled.step([(0, 0, 40)])
     assert_same_bits(out[:37], clean.step([(0, 0, 37)]))
     assert np.isnan(out[37:]).all()
+
+
+@pytest.mark.parametrize(
+    "shape", [Shape(3, 3, 7, 7), Shape(2, 2, 32, 32), Shape(4, 2, 45, 17)], ids=["odd", "whole", "grouped"]
+)
+def test_bidirectional_attention_sees_its_whole_sequence_and_no_other(kernels, dtype, shape):
+    lengths = [33, 1, 256, 391, 8]
+    case = Case(kernels, dtype, shape, lengths, is_causal=False)
+    spans = [(sequence, 0, length) for sequence, length in enumerate(lengths)]
+    together = np.split(case.step(spans), np.cumsum(lengths[:-1]))
+    for span, out in zip(spans, together, strict=True):
+        case.check(span[0], out)
+        assert_same_bits(case.step([span], threads=5), out)
+
+
+def test_nan_in_one_packed_sequence_reaches_no_other(kernels, dtype):
+    case = Case(kernels, dtype, Shape(2, 2, 20, 12), [31, 40, 5], is_causal=False)
+    for x in case.inputs[1]:
+        x[:] = np.nan
+    out = case.step([(0, 0, 31), (1, 0, 40), (2, 0, 5)])
+    case.check(0, out[:31])
+    case.check(2, out[71:])
+
+
+def test_bidirectional_attention_refuses_part_of_a_sequence_and_a_window(kernels):
+    shape = Shape(1, 1, 8, 8)
+    with pytest.raises(ValueError, match="starts at position 3"):
+        Case(kernels, DType.float32, shape, [9], is_causal=False).step([(0, 3, 9)])
+    with pytest.raises(ValueError, match="no pages, window or slopes"):
+        Case(kernels, DType.float32, shape, [9], sliding=4, is_causal=False).step([(0, 0, 9)])

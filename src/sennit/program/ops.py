@@ -162,6 +162,19 @@ class Attention(Op):
 
 
 @_record
+class BidirectionalAttention(Op):
+    """Each row attends to all the rows of its sequence, which must be whole in the step. Nothing is stored."""
+
+    queries: Buffer
+    keys: Buffer
+    values: Buffer
+    out: Buffer
+    layout: PageLayout  # keys and values are rounded to its type
+    scale: float
+    label: str = "attention"
+
+
+@_record
 class Convolve(Op):
     """out = activation(bias + the sum over taps of a tap times an earlier row). The last tap is the row's own.
 

@@ -65,6 +65,8 @@ class Work:
                 case ops.Attention(layout=layout):
                     heads = op.queries.width // layout.key_dim
                     self.attention[op.window.size] += 2 * heads * (layout.key_dim + layout.value_dim)
+                case ops.BidirectionalAttention():
+                    self.attention[None] += 2 * (op.queries.width + op.out.width)
                 case ops.DeltaRule():
                     flops += 7 * op.values.width * (op.keys.width // op.key_heads)
                 case ops.MambaScan():

@@ -17,6 +17,7 @@ from sennit.program.program import Program
 _METHODS: dict[type[ops.Op], str] = {
     ops.AddSquares: "add_squares",
     ops.Attention: "attention",
+    ops.BidirectionalAttention: "attention",
     ops.Combine: "combine",
     ops.Convolve: "convolve",
     ops.DeltaRule: "delta_rule",
@@ -85,6 +86,8 @@ class Lowered:
             arguments.update(states=arguments["states"].view(np.float32), track=op.states.track)
         if isinstance(op, ops.Attention):
             arguments.update(partials=self._partials)
+        if isinstance(op, ops.BidirectionalAttention):
+            arguments.update(pages=None, track=0, window=_native.Window())
         if isinstance(op, ops.DeltaRule):
             arguments.update(normalize=True, beta_range=1)
         getattr(self.plan, _METHODS[type(op)])(**arguments)
