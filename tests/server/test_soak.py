@@ -91,6 +91,10 @@ def test_a_soak_under_a_tight_budget_leaks_nothing(hybrid_folder):
     assert resident[-1] - resident[1] < 8
 
 
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
 BUDGET_MIB, CONTEXT, ROUND_SECONDS, NUM_CONNECTIONS = 64, 4096, 4, 8
 LONG = {"max_tokens": CONTEXT // 2, "ignore_eos": True}
 BODY_CHARACTERS = (16 << 20) - 1000
@@ -141,11 +145,20 @@ WORST = {
         },
     ),
     "tokenizing": ("/tokenize", lambda _: {"prompt": "a," * 65_000, "return_token_strs": True}),
+    "one word": ("/tokenize", lambda _: {"prompt": "a" * 131_000, "return_token_strs": True}),
 }
 PAST_A_LIMIT = {
     "a long prompt": (COMPLETIONS, lambda _: {"prompt": "a," * (BODY_CHARACTERS // 2)}),
     "a long chat": (CHAT, lambda _: {"messages": [{"role": "user", "content": "<s>" * 300}] * 1000}),
     "long text": ("/tokenize", lambda _: {"prompt": "a," * (BODY_CHARACTERS // 2)}),
+    # An escape costs the parser a copy, and one emoji makes every character of a string take four bytes.
+    "escaped text": (COMPLETIONS, lambda _: {"prompt": "\n".ljust(BODY_CHARACTERS)}),
+    "wide text": (COMPLETIONS, lambda _: {"prompt": "🦊".rjust(BODY_CHARACTERS)}),
+    "a chat to count": ("/tokenize", lambda _: {"messages": user("a," * (BODY_CHARACTERS // 2))}),
+    "a wide chat": ("/tokenize", lambda _: {"messages": user("<s>🦊".rjust(BODY_CHARACTERS // 4 - 1000))}),
+    "special strings": ("/tokenize", lambda _: {"messages": user("<s>" * (BODY_CHARACTERS // 13))}),
+    "a large schema": (CHAT, lambda _: {"messages": HELLO, "guided_json": {"enum": list(range(500_000))}}),
+    "many keys": (CHAT, lambda _: {"messages": [HELLO[0] | {f"{key:050}": 1000 for key in range(260_000)}]}),
     "many values": (COMPLETIONS, lambda _: {"prompt": [[]] * (BODY_CHARACTERS // 4)}),
     "many ids": (COMPLETIONS, lambda _: {"prompt": [300] * 500_000}),
     "a deep schema": (
