@@ -137,6 +137,32 @@ def test_a_cell_is_read_as_its_option_or_left_for_the_check(tmp_path):
         assert fields(tmp_path / "rows.csv", content) == [{"text": "a", key: value}]
 
 
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_count_with_a_point_for_thousands_is_not_read_as_one(tmp_path, separator):
+    content = sheet([["text", "max_tokens"], ["a", "1.000"]], delimiter=separator)
+    assert fields(tmp_path / "rows.csv", content) == [{"text": "a", "max_tokens": "1.000"}]
+
+
+def test_white_space_is_a_value_in_a_stop_and_in_a_named_column(tmp_path):
+    path = tmp_path / "rows.csv"
+    path.write_text(sheet([["text", "stop", "seed"], ["a", "\n", " "], ["b", " ", ""]]))
+    assert fields(path) == [{"text": "a", "stop": "\n"}, {"text": "b", "stop": " "}]
+    [warning] = source(path).survey.warnings
+    assert "line 4: the stop's cell" in warning
+    assert fields(path, template="{text}{stop}.") == [{"text": "a\n."}, {"text": "b ."}]
+
+
+@pytest.mark.parametrize("spell", [repr, json.dumps])
+def test_a_named_column_gives_its_lists_from_a_sheet_too(tmp_path, spell):
+    row = {"chat": [user("it's")], "input_ids": [1, 2]}
+    lines = write_rows(tmp_path / "a.jsonl", [row])
+    (table := tmp_path / "a.csv").write_text(sheet([[*row, "other"], [*map(spell, row.values()), "[1, 2]"]]))
+    for path in (lines, table):
+        assert fields(path, prompt_column="chat") == [{"messages": row["chat"]}]
+        assert fields(path, prompt_column="input_ids") == [{"input_ids": [1, 2]}]
+    assert fields(table, prompt_column="other") == [{"text": "[1, 2]"}]
+
+
 def test_what_may_be_a_slip_in_a_sheet_gets_a_warning(tmp_path):
     warnings = source(tmp_path / "a.csv", "text,x\na ,1\nb\nc\nTotal,1\n").survey.warnings
     causes = [
@@ -282,3 +308,4 @@ def test_datasets_and_pandas_write_the_same_rows(tmp_path):
         frame.to_json(folder / "frame.jsonl", orient="records", lines=True)
         for path in folder.iterdir():
             assert fields(path) == rows, path
+            assert fields(path, prompt_column="messages") == [{"messages": x["messages"]} for x in rows], path

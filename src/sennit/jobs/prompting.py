@@ -10,6 +10,7 @@ from typing import Any
 from sennit import validation as check
 from sennit.errors import InvalidArgumentError
 from sennit.jobs.entries import Entry, Wanted
+from sennit.jobs.printed import printed_value
 from sennit.jobs.prompts import PROMPT_KEYS, find_prompt, is_request
 from sennit.jobs.shapes import (
     CONVERSATION_KEYS,
@@ -21,6 +22,7 @@ from sennit.jobs.shapes import (
 )
 
 _ID_KEYS = ("custom_id", "id")
+_TOKEN_KEYS = ("input_ids", "prompt_token_ids")
 _SHAREGPT_KEYS = (*CONVERSATION_KEYS, "system")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]")
 
@@ -121,7 +123,13 @@ class Prompting:
 
             return {"text": _PLACEHOLDER.sub(fill, self.template)}
         [name] = self._named
-        if is_conversation(value := values[name]):
+        value = values[name]
+        if isinstance(value, str) and value.lstrip().startswith("["):  # as a CSV holds a list
+            printed = printed_value(value.strip())
+            if name in _TOKEN_KEYS:  # in any other column, "[1, 2]" may be text
+                return {"input_ids": value if printed is None else printed}
+            value = printed if is_conversation(printed) else value
+        if is_conversation(value):
             return {"messages": value}
         if isinstance(value, list) and all(isinstance(token, int | float) for token in value):
             return {"input_ids": value}

@@ -1,10 +1,7 @@
 """CSV and TSV, as spreadsheets and data frames save them."""
 
-import ast
-import contextlib
 import csv
 import itertools
-import json
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -13,6 +10,7 @@ from typing import Any
 
 from sennit.errors import InvalidArgumentError
 from sennit.jobs.entries import Entry, Wanted, unique_names
+from sennit.jobs.printed import printed_value
 from sennit.jobs.shapes import is_conversation
 from sennit.jobs.text_files import TextFile, text_problem
 
@@ -20,10 +18,17 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # a file of one column has none, so its commas are text
 _HEAD_LINES = 20  # in which to look for the header
 _TEXT_KEYS = ("text", "custom_id", "id", "method", "url", "system", "guided_regex", "cache_salt")
+_WHOLE_NUMBER_KEYS = (
+    "max_tokens",
+    "max_completion_tokens",
+    "min_tokens",
+    "truncate_prompt_tokens",
+    "n",
+    "seed",
+    "top_k",
+)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
-
-_PYTHON_STRING = re.compile(r"""('(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")""")
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ def read_sheet(file: TextFile, wanted: Wanted) -> Iterator[Entry]:
     """A fault in the quoting refuses the whole file, since the rows after it can't be told apart."""
     header = _find_header(file, wanted)
     names, width = unique_names(header.names), len(header.names)
+    verbatim = wanted.prompts if wanted.is_named else ("stop",)  # in these, white space alone is a value
     with file.open(newline="") as source:
         reader = _reader(_lines(file, source), header.separator, is_padded=header.is_padded)
         for number, cells in _numbered(file, reader):
@@ -58,7 +64,10 @@ def read_sheet(file: TextFile, wanted: Wanted) -> Iterator[Entry]:
             if any(header.names[len(cells) :]):
                 warnings.append("it has fewer cells than the header, so the last ones are taken as empty")
             cells += [""] * (width - len(cells))
-            texts = {key: cells[at] for key, [at] in header.positions.items() if cells[at].strip()}
+            texts = {key: cells[at] for key, [at] in header.positions.items() if cells[at]}
+            texts = {key: text for key, text in texts.items() if text.strip() or key in verbatim}
+            if texts.get("stop", "").startswith(" ") and not wanted.is_named:
+                warnings.append("the stop's cell begins with a space, which is kept")
             if any(texts[key] != texts[key].strip(" ") for key in wanted.prompts if key in texts):
                 warnings.append("the prompt's cell has spaces around its text, which are kept")
             if cells[0].strip().casefold() in ("total", "totals", "grand total"):
@@ -152,42 +161,18 @@ def _typed(key: str, cell: str, separator: str) -> Any:
     if key in _TEXT_KEYS:
         return cell
     text = cell.strip()
-    value = _literal(text) if text[0] in "[{" else None
+    value = printed_value(text) if text.startswith(("[", "{")) else None
     if key == "prompt":
         return value if is_conversation(value) else cell
     if key == "stop":
         return value if isinstance(value, list) and all(isinstance(x, str) for x in value) else cell
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
-    # Where semicolons separate the cells, 1.000 may be a thousand.
-    if _NUMBER.fullmatch(text) and not (separator == ";" and _THOUSANDS.fullmatch(text)):
+    # 1.000 may be a thousand where semicolons separate the cells, and wherever a whole number is expected.
+    may_be_grouped = separator == ";" or key in _WHOLE_NUMBER_KEYS
+    if _NUMBER.fullmatch(text) and not (may_be_grouped and _THOUSANDS.fullmatch(text)):
         try:
             return int(text)
         except ValueError:
             return float(text)
     return text if value is None else value
-
-
-def _literal(text: str) -> Any:
-    """A list or an object, from JSON or from the way that pandas and `datasets` print one. Else None."""
-    with contextlib.suppress(ValueError, RecursionError):
-        if re.fullmatch(r"\[[0-9\s]*\]", text):  # NumPy prints no commas
-            return [int(word) for word in text[1:-1].split()]
-        return json.loads(text)
-    text = _without_numpy(text)
-    with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        # Python would read far more, such as the ... of a shortened array. Only what it prints is taken.
-        if repr(value := ast.literal_eval(text)) == text and isinstance(value, list | dict):
-            return value
-    return None
-
-
-def _without_numpy(text: str) -> str:
-    """`datasets` prints lists as NumPy's arrays of objects, with line breaks, and the outermost without commas."""
-    parts = _PYTHON_STRING.split(text)
-    for at in range(0, len(parts), 2):  # between the strings
-        code = re.sub(r"\s+", " ", parts[at])
-        code = code.replace("array(", "").replace(", dtype=object)", "")
-        code = code.replace("} {", "}, {").replace(" ]", "]")
-        parts[at] = ", " if code == " " else code
-    return "".join(parts)
