@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from sennit.engine.allowance import OverAllowanceError, allowance
-from sennit.server import connections, uploads, wire
+from sennit.server import connections, patience, uploads, wire
 from sennit.server.lanes import Lanes
 from sennit.server.settings import MAX_TEXT_TOKENS, Settings
 from sennit.server.wire import ApiError
@@ -132,6 +132,34 @@ def test_large_replies_wait_for_room_and_small_ones_pass(server):
     server.wait_for_metrics(num_running=0, num_waiting=0)
 
 
+@pytest.mark.slow
+def test_a_client_that_does_not_read_gives_up_its_room(hybrid_folder):
+    large = {"prompt": "a", "n": 20, "max_tokens": 150, "logprobs": 128, "ignore_eos": True}
+    waiting = {"prompt": "a", "n": 120, "max_tokens": 150, "logprobs": 128, "stop_token_ids": [97]}
+    with Server(hybrid_folder) as server, server.send(COMPLETIONS, **large) as unread:
+        assert unread.recv(100).startswith(b"HTTP/1.1 200")
+        assert server.post(COMPLETIONS, **waiting, logit_bias={"97": 100}).status_code == 200
+        assert "its pace kept others waiting" in server.log()
+
+
+@pytest.mark.parametrize(
+    ("write_bytes", "is_in_the_way", "is_ended"), [(1, True, True), (1, False, False), (1 << 18, True, False)]
+)
+def test_only_a_reader_that_is_slow_and_in_the_way_is_ended(
+    monkeypatch, write_bytes, is_in_the_way, is_ended
+):
+    monkeypatch.setattr(patience, "_TICK_SECONDS", 0.005)
+    monkeypatch.setattr(patience, "_SLACK_SECONDS", 0.04)
+
+    async def write():
+        send = patience.PatientSend(lambda _: asyncio.sleep(0.02), 60, lambda: is_in_the_way)
+        for _ in range(12):
+            await send({"body": bytes(write_bytes)})
+
+    with pytest.raises(TimeoutError) if is_ended else contextlib.nullcontext():
+        asyncio.run(write())
+
+
 class Client:
     """As much of a request as the lanes use."""
 
@@ -215,6 +243,18 @@ def test_only_connections_that_do_nothing_time_out():
     reused.cycle, reading.num_unsent = SimpleNamespace(response_complete=True), 5
     sweeper.sweep(everyone, connections.IDLE_SECONDS)
     assert [each.is_closed for each in everyone] == [True, False, False, False]
+
+
+def test_a_connection_whose_unfinished_reply_is_never_read_is_closed():
+    stuck, reading = (Connection(SimpleNamespace(response_complete=False)) for _ in range(2))
+    stuck.num_unsent = reading.num_unsent = 100
+    sweeper = connections.Sweeper()
+    for now in (0, Settings.stall_seconds - 1):
+        sweeper.sweep([stuck, reading], now)
+    assert not stuck.is_closed
+    reading.num_unsent = 50
+    sweeper.sweep([stuck, reading], Settings.stall_seconds)
+    assert stuck.is_closed and not reading.is_closed
 
 
 @pytest.mark.parametrize("loop", ["asyncio", pytest.param("uvloop", marks=pytest.mark.slow)])

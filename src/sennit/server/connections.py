@@ -7,6 +7,8 @@ import time
 from collections.abc import Collection
 from typing import Any
 
+from sennit.server.settings import Settings
+
 IDLE_SECONDS = 75  # longer than clients keep theirs, so that a request never meets a close
 _CROWDED_IDLE_SECONDS = 1  # once half of the process's descriptors are connections
 _REPEAT_SECONDS = 60
@@ -26,13 +28,17 @@ class Sweeper:
         is_crowded = 0 < max_descriptors <= 2 * len(connections)
         previous, self._idle = self._idle, {}
         for connection in list(connections):
-            if connection.cycle is not None and not connection.cycle.response_complete:
-                continue
             num_unsent = connection.transport.get_write_buffer_size()
+            if connection.cycle is None or connection.cycle.response_complete:
+                max_seconds = _CROWDED_IDLE_SECONDS if is_crowded and not num_unsent else IDLE_SECONDS
+            elif num_unsent:  # closing it would wait for ever for these bytes to be read
+                max_seconds = int(Settings.stall_seconds)
+            else:
+                continue
             state = (connection.cycle, num_unsent)
             known_state, since = previous.get(connection, (state, now))
             since = since if known_state == state else now
-            if now - since >= (_CROWDED_IDLE_SECONDS if is_crowded and not num_unsent else IDLE_SECONDS):
+            if now - since >= max_seconds:
                 connection.transport.abort()
             else:
                 self._idle[connection] = (state, since)

@@ -97,6 +97,10 @@ class Relay:
         self._large_replies.discard(ticket)
         self._submit_deferred()
 
+    def is_in_the_way(self, ticket: Ticket) -> bool:
+        """Whether a call waits for room, and this one has some."""
+        return bool(self._deferred) and ticket in self._large_replies
+
     def abandon(self, ticket: Ticket) -> None:
         """Nobody will read the rest of the reply."""
         if ticket.is_abandoned:

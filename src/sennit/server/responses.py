@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from sennit.engine.outputs import Delta
 from sennit.server import wire
 from sennit.server.call import Call
+from sennit.server.patience import PatientSend
 from sennit.server.relay import Relay, Ticket
 from sennit.server.settings import Settings
 from sennit.server.wire import ApiError, Json
@@ -45,6 +46,7 @@ class CallResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         ticket = self._relay.open(self._call, self._arrival_time)
+        send = PatientSend(send, self._settings.stall_seconds, lambda: self._relay.is_in_the_way(ticket))
         watcher = asyncio.create_task(self._watch(ticket, receive))
         is_delivered = False
         try:
@@ -54,9 +56,7 @@ class CallResponse(Response):
                 await self._whole(ticket, watcher, scope, receive, send)
             is_delivered = ticket.error is None
         except TimeoutError:
-            _log.warning(
-                "a client read nothing for %g s, so its reply was ended", self._settings.stall_seconds
-            )
+            _log.warning("a client stopped reading, or its pace kept others waiting, so its reply was ended")
         finally:
             watcher.cancel()
             if not is_delivered:
@@ -96,8 +96,7 @@ class CallResponse(Response):
         yield from wire.pieces(self._call.lazy_response())
 
     async def _write(self, send: Send, data: bytes, *, more: bool = True) -> None:
-        async with asyncio.timeout(self._settings.stall_seconds):
-            await send({"type": "http.response.body", "body": data, "more_body": more})
+        await send({"type": "http.response.body", "body": data, "more_body": more})
 
     async def _stream(self, ticket: Ticket, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
