@@ -6,9 +6,10 @@ import weakref
 
 import pytest
 
-from sennit import LLM, HiddenStatesParams, SamplingParams
+from sennit import LLM, HiddenStatesParams, InvalidArgumentError, SamplingParams
 from sennit.cache import pool
 from sennit.engine.stops import StopFinder, Stops
+from sennit.engine.tokenizing import BoundedTokenizer
 from sennit.system import available_memory, huge_page_bytes
 from sennit.text import windows
 from tests.support import engine, worst
@@ -134,6 +135,19 @@ def test_special_strings_that_cannot_fit_are_refused_before_they_are_masked(llm)
     most = llm.engine.max_model_len
     with refused(f"at least {most + 1} tokens"):
         llm.chat([{"role": "user", "content": "<s>" * 50}] * most)
+
+
+def test_special_strings_of_a_trusted_message_are_counted_before_they_are_renamed(llm):
+    most = llm.engine.max_model_len
+    with refused(f"at least {most + 1} tokens"):
+        llm.chat([{"role": "system", "content": "<s>" * 50 * most}, {"role": "user", "content": "<s>"}])
+
+
+def test_a_long_context_does_not_admit_any_amount_of_text_to_the_template(llm):
+    bounded = BoundedTokenizer(llm.engine.intake.tokenizer, 1 << 17, InvalidArgumentError)
+    bounded.require_small("a" * (1 << 21))
+    with refused("over 2097152"):
+        bounded.encode_chat([{"role": "user", "content": "a" * (1 << 21)}])
 
 
 def test_long_text_that_the_template_drops_does_not_count(llm):

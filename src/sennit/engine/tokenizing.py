@@ -10,6 +10,8 @@ from sennit.text import ChatPrompt, Tokenizer
 
 # No vocabulary has tokens this long on average, so longer text is refused without looking at it.
 _MAX_CHARACTERS_PER_TOKEN = 256
+# Rendering copies a chat several times, at up to four bytes a character. So long text has a tighter limit.
+_LONG_TEXT_CHARACTERS, _MAX_CHARACTERS_PER_LONG_TEXT_TOKEN = 1 << 21, 16
 _CHARACTERS_PER_VALUE = 16  # what a template writes around a value of a message or a tool, roughly
 
 
@@ -23,7 +25,7 @@ class BoundedTokenizer:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) > self._max_characters:
-            raise self.too_long(f"{len(text)} characters")
+            raise self.too_long(f"{len(text)} characters (over {self._max_characters})")
         return self.tokenizer.encode(text, add_special_tokens, watch=self._watch)
 
     def encode_chat(self, messages: Any, **options: Any) -> ChatPrompt:
@@ -42,11 +44,12 @@ class BoundedTokenizer:
                 if num_characters <= most:
                     pending += [*value, *value.values()] if isinstance(value, Mapping) else value
             if num_characters > most:
-                raise self.too_long(f"about {num_characters} characters or more")
+                raise self.too_long(f"about {num_characters} characters or more (over {most})")
 
     @property
     def _max_characters(self) -> int:
-        return _MAX_CHARACTERS_PER_TOKEN * self.max_tokens
+        long_text = max(_LONG_TEXT_CHARACTERS, _MAX_CHARACTERS_PER_LONG_TEXT_TOKEN * self.max_tokens)
+        return min(_MAX_CHARACTERS_PER_TOKEN * self.max_tokens, long_text)
 
     def _watch(self, num_tokens: int) -> None:
         allowance.get().check()

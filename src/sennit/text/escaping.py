@@ -9,7 +9,7 @@ import itertools
 import re
 import secrets
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -26,15 +26,8 @@ class Escaper:
         self._mask, self._alias = secrets.token_hex(16), secrets.token_hex(16)
 
     def masker(self, watch: Watch) -> Callable[[Any], Any]:
-        """What copies one chat's JSON data with every special-token string masked.
-
-        A mask is far longer than its string. Each string is a token at least, so `watch` gets their count.
-        """
-        counter = itertools.count(1)
-
-        def rename(match: re.Match[str]) -> str:
-            watch(next(counter))
-            return self._name(self._mask, match)
+        """What copies one chat's JSON data with every special-token string masked."""
+        rename = self._renamer(self._mask, watch)
 
         def mask(value: Any) -> Any:
             if isinstance(value, str):
@@ -55,15 +48,22 @@ class Escaper:
         if self._mask not in text:
             return self._windows.encode(text, watch, positions=positions)
         windows, real_ids = self._aliased
-        positions = [len(self._with_aliases(text[:position])) for position in positions]
-        ids, counts = windows.encode(self._with_aliases(text), watch, positions=positions)
+        positions = [len(self._with_aliases(text[:position], watch)) for position in positions]
+        ids, counts = windows.encode(self._with_aliases(text, watch), watch, positions=positions)
         return [real_ids.get(token_id, token_id) for token_id in ids], counts
 
-    def _with_aliases(self, text: str) -> str:
-        return self.unmask(self._pattern.sub(partial(self._name, self._alias), text))
+    def _with_aliases(self, text: str, watch: Watch) -> str:
+        return self.unmask(self._pattern.sub(self._renamer(self._alias, watch), text))
 
-    def _name(self, prefix: str, match: re.Match[str]) -> str:
-        return f"{prefix}{self._ids[match[0]]}x"
+    def _renamer(self, prefix: str, watch: Watch) -> Callable[[re.Match[str]], str]:
+        """A name is far longer than its string. Each string is a token at least, so `watch` gets their count."""
+        counter = itertools.count(1)
+
+        def rename(match: re.Match[str]) -> str:
+            watch(next(counter))
+            return f"{prefix}{self._ids[match[0]]}x"
+
+        return rename
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
