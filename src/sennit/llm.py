@@ -5,11 +5,13 @@ import numbers
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from queue import SimpleQueue
 from typing import Any, Concatenate, ParamSpec, Self
 
 from sennit import validation as check
+from sennit.chat import Conversation, Turn
 from sennit.engine.connectors import Connector, HiddenStatesParams
 from sennit.engine.core import Stats
 from sennit.engine.engine import Cost, Engine
@@ -62,9 +64,8 @@ class LLM:
         use_tqdm: bool = False,
     ) -> list[RequestOutput]:
         """Continue one prompt or several, with no chat template. `use_tqdm` is accepted and has no effect."""
-        return self._run(
-            [self.engine.intake.prompt(prompt) for prompt in _as_batch(prompts)], sampling_params
-        )
+        parsed = [self.engine.intake.prompt(prompt) for prompt in _as_batch(prompts)]
+        return self._run(parsed, _for_each(sampling_params, len(parsed)))
 
     def chat(
         self,
@@ -72,24 +73,36 @@ class LLM:
         sampling_params: Params = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         use_tqdm: bool = False,
     ) -> list[RequestOutput]:
-        """Reply to one conversation or to several."""
+        """Reply to one conversation or to several. A sample's `message` has its reasoning, content and calls."""
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        prompts = [
-            self.engine.intake.chat_prompt(
-                conversation,
-                tools=tools,
-                chat_template_kwargs=chat_template_kwargs,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-            )
-            for conversation in (messages if is_batch else [messages])
+        shared = Conversation(
+            messages=messages,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template_kwargs=chat_template_kwargs,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+        turns = [
+            Turn(self.engine.intake, replace(shared, messages=history))
+            for history in (messages if is_batch else [messages])
         ]
-        return self._run(prompts, sampling_params)
+        given = _for_each(sampling_params, len(turns))
+        params = [turn.sampling_params(each) for turn, each in zip(turns, given, strict=True)]
+        with turns[0].blaming_tools():
+            outputs = self._run([turn.prompt for turn in turns], params)
+        for turn, each, output in zip(turns, given, outputs, strict=True):
+            for sample in output.outputs:
+                sample.message = turn.message(sample, each)
+        return outputs
 
     def stream(
         self,
@@ -101,9 +114,11 @@ class LLM:
     ) -> Generator[Delta, None, None]:
         """Yield the reply to a prompt or a conversation as it grows. Closing the generator aborts it."""
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            parsed = self.engine.intake.chat_prompt(
-                prompt, tools=tools, chat_template_kwargs=chat_template_kwargs
+            conversation = Conversation(
+                messages=prompt, tools=tools, chat_template_kwargs=chat_template_kwargs
             )
+            turn = Turn(self.engine.intake, conversation)
+            parsed, sampling_params = turn.prompt, turn.sampling_params(sampling_params)
         elif tools or chat_template_kwargs:
             raise check.refuse("prompt", prompt, "messages, since tools and chat_template_kwargs need a chat")
         else:
@@ -166,15 +181,12 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, prompts: list[Prompt], params: Params) -> list[RequestOutput]:
-        if not isinstance(params, list | tuple):
-            requests = list(self.engine.intake.requests(prompts, params))
-        elif len(params) == len(prompts):
-            requests = [self.engine.prepare(*pair) for pair in zip(prompts, params, strict=True)]
-        else:
-            raise check.refuse(
-                "sampling_params", params, f"one SamplingParams, or one for each of {len(prompts)} prompts"
-            )
+    def _run(self, prompts: list[Prompt], params: Sequence[SamplingParams | None]) -> list[RequestOutput]:
+        requests: list[Request] = []
+        # Neighbours with the same parameters share the work of checking them.
+        for _, pairs in groupby(zip(prompts, params, strict=True), lambda pair: id(pair[1])):
+            neighbours, shared = zip(*pairs, strict=True)
+            requests += self.engine.intake.requests(neighbours, shared[0])
         with self._submitted(requests):
             return [request.future.result() for request in requests]
 
@@ -187,6 +199,16 @@ class LLM:
         except BaseException:
             self.engine.abort(requests)
             raise
+
+
+def _for_each(params: Any, num_prompts: int) -> Sequence[SamplingParams | None]:
+    if not isinstance(params, list | tuple):
+        return [params] * num_prompts
+    if len(params) != num_prompts:
+        raise check.refuse(
+            "sampling_params", params, f"one SamplingParams, or one for each of {num_prompts} prompts"
+        )
+    return params
 
 
 def _as_batch(prompts: Any) -> Sequence[Any]:

@@ -1,5 +1,6 @@
 """The options of an engine, checked before anything is read or downloaded."""
 
+import os
 import re
 from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypeVar
@@ -74,6 +75,9 @@ class EngineOptions:
     max_model_len: int | None = _option(None, int, "The longest sequence, prompt included.", **_FORMAT)
     device: str = _option("cpu", str, "cpu, or cuda for an NVIDIA GPU.", **_FORMAT)
     revision: str | None = _option(None, str, "A branch, tag or commit of a hub model.", decides_memory=True)
+    chat_template: str | os.PathLike[str] | None = _option(  # noqa: RUF009
+        None, str, "A Jinja file, or a template's text, to use instead of the model's."
+    )
     threads: int | None = _option(None, int, "By default, one per usable physical core.")
     max_num_seqs: int = _option(64, int, "The most sequences in one step.")
     max_num_batched_tokens: int = _option(512, int, "The most tokens in one step.")
@@ -116,6 +120,8 @@ class EngineOptions:
             raise check.refuse("device", self.device, "'cpu', 'cuda' or a numbered GPU such as 'cuda:1'")
         if not isinstance(self.revision, str | None) or self.revision == "":
             raise check.refuse("revision", self.revision, "a branch, a tag or a commit")
+        if not isinstance(self.chat_template, str | os.PathLike | None):
+            raise check.refuse("chat_template", self.chat_template, "a Jinja file, or a template's text")
         check.flag("keep_quantized", self.keep_quantized)
         if self.threads is not None:
             self.threads = check.integer("threads", self.threads, 1, MAX_THREADS)

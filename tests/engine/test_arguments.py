@@ -161,8 +161,9 @@ def test_without_a_tokenizer_only_token_ids_work(tmp_path):
 @pytest.mark.parametrize("text", ["Is it warm?", "Use get_weather."])
 def test_tools_that_the_template_drops_are_refused(llm, open_llm, tmp_path, text):
     folder = copy_checkpoint(tmp_path)
-    edit_json(folder / "tokenizer_config.json", chat_template="{{ messages[0].content }}")
-    plain, chat = open_llm(folder), [{"role": "user", "content": text}]
+    template = "{# <tool_call> #}{{ tools if messages | length == 1 }}{{ messages }}"
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    plain, chat = open_llm(folder), [{"role": "user", "content": text}] * 2
     tools = [{"type": "function", "function": {"name": "get_weather"}}]
     for call in (plain.chat, plain.stream):
         with refused("left the tool 'get_weather' out"):

@@ -8,6 +8,7 @@ import pytest
 
 from sennit import LLM, HiddenStatesParams, InvalidArgumentError, SamplingParams
 from sennit.cache import pool
+from sennit.chat import Conversation, Turn
 from sennit.engine.stops import StopFinder, Stops
 from sennit.engine.tokenizing import BoundedTokenizer
 from sennit.system import available_memory, huge_page_bytes
@@ -153,7 +154,8 @@ def test_a_long_context_does_not_admit_any_amount_of_text_to_the_template(llm):
 def test_long_text_that_the_template_drops_does_not_count(llm):
     message = {"role": "user", "content": "Hello"}
     prompts = [
-        llm.engine.intake.chat_prompt([message | extra]) for extra in ({}, {"thinking": "a," * 20_000})
+        Turn(llm.engine.intake, Conversation(messages=[message | extra])).prompt
+        for extra in ({}, {"thinking": "a," * 20_000})
     ]
     assert prompts[0].token_ids == prompts[1].token_ids
 

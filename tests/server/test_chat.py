@@ -185,12 +185,11 @@ def test_a_template_without_a_call_format_gets_tools_as_text(guarded, choice):
     [(name, arguments)] = calls_of(answer)
     results = [{"role": "tool", "content": text} for text in "12"]
     text = rendered(guarded, [*HELLO, answer.message.model_dump(), *results, *HELLO], tools=TOOLS)
-    _, first, second, third, _ = text.split("<|turn|>")
-    assert all(json.dumps(tool["function"]) in first for tool in TOOLS)
+    _, system, _, second, *results, last, _ = text.split("<|turn|>")
+    assert all(json.dumps(tool["function"]) in system for tool in TOOLS)
     assert second == f"assistant\n{call(name, arguments['text'])}</s>"
-    assert (
-        third == "user\n" + "".join(f"<tool_response>\n{x}\n</tool_response>\n" for x in "12") + "Hello</s>"
-    )
+    assert results == [f"user\n<tool_response>\n{x}\n</tool_response></s>" for x in "12"]
+    assert last == "user\nHello</s>"
 
 
 def test_the_habits_of_llama_servers_clients_are_understood(server, guarded):

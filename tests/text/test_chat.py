@@ -97,7 +97,7 @@ def test_a_faulty_template_is_blamed_on_the_model(folder, configure, source, mes
         ([user(None)], "content"),
         ([user("\udc00")], "surrogate"),
         ([user([{"type": "image_url"}])], "image_url"),
-        (tool_turn("{"), "arguments"),
+        ([{"role": "assistant", "tool_calls": [{}]}], "a function with a name"),
         ([SYSTEM], "No user message"),
     ],
 )

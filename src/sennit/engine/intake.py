@@ -95,12 +95,6 @@ class Intake:
             return Prompt(self.checks.token_ids(token_ids), prompt, cache_salt=salt)
         return Prompt(self.checks.token_ids(prompt, expected="text or a list of token ids"), cache_salt=salt)
 
-    def chat_prompt(self, messages: Any, cache_salt: str | None = None, **template_options: Any) -> Prompt:
-        chat = self.bounded_tokenizer("chat").encode_chat(messages, **template_options)
-        return Prompt(
-            self.checks.token_ids(chat.token_ids), chat.text, chat.boundaries, cache_salt, is_chat=True
-        )
-
     def request(
         self, prompt: Prompt, params: Any, on_delta: Callable[[Delta], object] | None = None
     ) -> Request:

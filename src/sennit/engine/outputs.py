@@ -84,6 +84,8 @@ class CompletionOutput:
     finish_reason: str | None = None  # "stop" or "length"
     stop_reason: str | int | None = None  # the stop string or stop token that ended it
     hidden_states: Any = field(default=None, compare=False)  # an array, or what the connector returned
+    # From `LLM.chat`: the text as the assistant's message. Its calls' ids are random.
+    message: dict[str, Any] | None = field(default=None, compare=False)
 
     @property
     def cumulative_logprob(self) -> float | None:

@@ -63,6 +63,9 @@ def engine_settings(engine: Engine, model: str, options: Mapping[str, Any]) -> d
     """What the bits that an engine computes depend on."""
     about = EngineOptions.about()
     chosen = {name: value for name, value in options.items() if about[name].decides_bits}
+    if options.get("chat_template") is not None:  # its text counts, wherever the file lies
+        source = engine.intake.need_tokenizer("chat_template").chat_template or ""
+        chosen["chat_template"] = hashlib.sha256(source.encode()).hexdigest()
     return {
         "sennit": __version__,
         "fingerprint": build_fingerprint(),

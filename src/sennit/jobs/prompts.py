@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sennit import validation as check
+from sennit.chat import Conversation, chat_prompt
 from sennit.engine.engine import Engine
 from sennit.engine.request import Prompt
 from sennit.errors import InvalidArgumentError
@@ -46,5 +47,6 @@ def engine_prompt(engine: Engine, fields: Mapping[str, Any], *, add_generation_p
     prompt, is_chat = find_prompt(fields)
     if not is_chat:
         return engine.intake.prompt(prompt)
-    options = {key: fields.get(key) for key in TEMPLATE_KEYS}
-    return engine.intake.chat_prompt(prompt, add_generation_prompt=add_generation_prompt, **options)
+    options: dict[str, Any] = {key: fields.get(key) for key in TEMPLATE_KEYS}
+    conversation = Conversation(messages=prompt, add_generation_prompt=add_generation_prompt, **options)
+    return chat_prompt(engine.intake, conversation)

@@ -18,13 +18,18 @@ from sennit.text import Tokenizer
 def open_and_load(
     model: str | os.PathLike[str], options: EngineOptions
 ) -> tuple[Checkpoint, LoadedModel, Tokenizer | None]:
+    chat_template = None
+    if options.chat_template is not None:
+        from sennit.text.template import given_template  # plain prompts don't pay for importing Jinja
+
+        chat_template = given_template(options.chat_template)
     checkpoint = Checkpoint.open(model, revision=options.revision)
     stored = {}
     if options.load_format != "dummy":
         refuse_rounding_again(checkpoint, options)
         stored = checkpoint.tensors()
     with ThreadPoolExecutor(1) as executor:
-        parsing = executor.submit(Tokenizer.load, checkpoint.tokenizer_source)
+        parsing = executor.submit(Tokenizer.load, checkpoint.tokenizer_source, chat_template)
         loaded = _load_kept(checkpoint, stored, options) or _load(
             checkpoint, checkpoint.config, stored, options
         )

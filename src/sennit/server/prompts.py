@@ -3,18 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
+from sennit import chat
 from sennit import validation as check
 from sennit.engine.intake import Intake
 from sennit.engine.request import Prompt
 from sennit.engine.tokenizing import BoundedTokenizer
 from sennit.errors import PromptTooLongError
 from sennit.server.bodies import ChatBody, CompletionBody, PromptOptions, TemplateOptions
-from sennit.server.parsing import ReplyFormat
-from sennit.server.plain_tools import spell_out_tools
 from sennit.server.settings import MAX_TEXT_TOKENS
 from sennit.server.wire import Json, blaming
 from sennit.text import ChatPrompt
-from sennit.text.messages import check_tools_are_shown
 
 
 def as_batch(prompt: Any) -> list[Any]:
@@ -43,30 +41,29 @@ def completion_prompt(intake: Intake, body: CompletionBody, given: str | list[in
     return replace(prompt, cache_salt=body.cache_salt)
 
 
-def chat_prompt(intake: Intake, body: ChatBody, max_tokens: int | None) -> Prompt:
+def chat_prompt(intake: Intake, body: ChatBody, max_tokens: int | None) -> ChatPrompt:
     with blaming("messages", "prompt"):
         if body.truncate_prompt_tokens is None:
-            intake.bounded_tokenizer("chat").require_small([body.messages, tool_schemas(body)])
-            messages, options = _template_input(intake, body, body.messages)
-            prompt = intake.chat_prompt(messages, body.cache_salt, **options)
-            _check_tools_are_shown(body, prompt.text or "")
-            return prompt
+            return chat.render(intake.bounded_tokenizer("chat"), conversation(body))
         token_ids = truncate(intake, body, render(intake, body, body.messages).token_ids, max_tokens)
         text = intake.need_tokenizer("chat").decode(token_ids, skip_special_tokens=False)
-        return replace(intake.prompt(token_ids), text=text, cache_salt=body.cache_salt, is_chat=True)
+        return ChatPrompt(text, token_ids, boundaries=())
 
 
 def render(intake: Intake, body: TemplateOptions, messages: list[Json]) -> ChatPrompt:
     """A chat's tokens, even if they don't fit the context."""
     with blaming("messages"):
-        messages, options = _template_input(intake, body, messages)
-        chat = roomy_tokenizer(intake, "chat").encode_chat(messages, **options)
-    _check_tools_are_shown(body, chat.text)
-    return chat
+        return chat.render(roomy_tokenizer(intake, "chat"), _shown(body, messages))
 
 
-def reply_format(intake: Intake, body: TemplateOptions) -> ReplyFormat:
-    return ReplyFormat.detect(_template_source(intake, body))
+def conversation(body: ChatBody) -> chat.Conversation:
+    choice = body.tool_choice
+    return replace(
+        _shown(body, body.messages),
+        tool_choice=choice if isinstance(choice, str) else choice.model_dump(),
+        parallel_tool_calls=body.parallel_tool_calls,
+        cache_salt=body.cache_salt,
+    )
 
 
 def truncate(intake: Intake, body: PromptOptions, token_ids: list[int], max_tokens: int | None) -> list[int]:
@@ -84,28 +81,13 @@ def tool_schemas(body: TemplateOptions) -> list[Json] | None:
     return [{"type": "function", "function": function} for function in functions] or None
 
 
-def _template_source(intake: Intake, body: TemplateOptions) -> str:
-    tokenizer = intake.need_tokenizer("chat")
-    return (tokenizer.tool_chat_template if body.tools else tokenizer.chat_template) or ""
-
-
-def _check_tools_are_shown(body: TemplateOptions, text: str) -> None:
-    """The tokenizer checks only the tools that it is given, and not those spelled out in a message."""
-    check_tools_are_shown(tool_schemas(body) or [], text)
-
-
-def _template_input(intake: Intake, body: TemplateOptions, messages: list[Json]) -> tuple[list[Json], Json]:
-    if "developer" not in _template_source(intake, body):
-        messages = [{**m, "role": "system"} if m.get("role") == "developer" else m for m in messages]
-    tools = tool_schemas(body)
-    if not reply_format(intake, body).supports_tools:
-        messages, tools = spell_out_tools(messages, tools), None
-    variables = body.chat_template_kwargs
-    if (effort := body.reasoning_effort) is not None:
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none", **variables}
-    return messages, {
-        "tools": tools,
-        "add_generation_prompt": body.add_generation_prompt,
-        "continue_final_message": body.continue_final_message,
-        "chat_template_kwargs": variables,
-    }
+def _shown(body: TemplateOptions, messages: list[Json]) -> chat.Conversation:
+    """As much of a conversation as decides its prompt."""
+    return chat.Conversation(
+        messages=messages,
+        tools=tool_schemas(body),
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        chat_template_kwargs=body.chat_template_kwargs,
+        reasoning_effort=body.reasoning_effort,
+    )

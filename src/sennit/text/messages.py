@@ -3,11 +3,13 @@
 import json
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from sennit.errors import InvalidArgumentError
 
 MAX_DEPTH = 64
+_ARGUMENTS_DEPTH = 4  # in a message
 Message = dict[str, Any]
 
 
@@ -41,10 +43,13 @@ def plain_data(value: Any, where: str, depth: int = 0) -> Any:
     raise _unexpected(f"A value in {where}", value, "JSON data")
 
 
-def clean_messages(messages: object) -> list[Message]:
+def clean_messages(messages: object, separator: str = "\n") -> list[Message]:
+    """A copy in which content is a string, with `separator` between its parts, and arguments are a dict."""
     if not isinstance(messages, list | tuple) or not messages:
         raise _unexpected("messages", messages, "a list with at least one message")
-    return [_clean_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return [
+        _clean_message(message, f"messages[{index}]", separator) for index, message in enumerate(messages)
+    ]
 
 
 def clean_tools(tools: object) -> list[dict[str, Any]] | None:
@@ -70,16 +75,19 @@ def check_tools_are_shown(tools: list[dict[str, Any]], text: str, text_without: 
             )
 
 
-def _clean_message(given: object, where: str) -> Message:
+def _clean_message(given: object, where: str, separator: str) -> Message:
     if not isinstance(fields := plain_data(given, where), dict):
         raise _unexpected(where, given, "an object with a role and content")
     message = {key: value for key, value in fields.items() if value is not None}
     if not isinstance(role := message.get("role"), str) or not role.isidentifier():
         raise _unexpected(f"{where}.role", role, "a role such as system, user, assistant or tool")
-    # A turn of tool calls often has no content, and many templates fail on a message without any.
-    content = message.get("content", "" if role == "assistant" else None)
-    message["content"] = _content_text(content, f"{where}.content")
-    if not isinstance(calls := message.pop("tool_calls", []), list):
+    if role == "function":  # OpenAI's older name, which goes with function_call
+        message["role"] = role = "tool"
+    # A call or a result may have no content, and many templates fail on a message without any.
+    content = message.get("content", message.get("refusal", "") if role in ("assistant", "tool") else None)
+    message["content"] = separator.join(_content_texts(content, f"{where}.content"))
+    older_calls = [message.pop("function_call")] if "function_call" in message else []
+    if not isinstance(calls := message.pop("tool_calls", older_calls), list):
         raise _unexpected(f"{where}.tool_calls", calls, "a list")
     if calls:
         message["tool_calls"] = [_clean_call(c, f"{where}.tool_calls[{i}]") for i, c in enumerate(calls)]
@@ -91,36 +99,40 @@ def _clean_message(given: object, where: str) -> Message:
     return message
 
 
-def _content_text(content: object, where: str) -> str:
+def _content_texts(content: object, where: str) -> list[str]:
     if isinstance(content, str):
-        return content
+        return [content]
     if not isinstance(content, list):
         raise _unexpected(where, content, "a string or a list of text parts")
     texts = []
     for index, part in enumerate(content):
         if isinstance(part, dict):
-            if part.get("type", "text") != "text":
-                raise _unexpected(f"{where}[{index}].type", part["type"], "'text', as Sennit reads only text")
-            part = part.get("text")
+            if (kind := part.get("type", "text")) not in ("text", "refusal"):
+                raise _unexpected(f"{where}[{index}].type", kind, "'text', as Sennit reads only text")
+            part = part.get(kind)
         check_text(part, f"{where}[{index}].text")
         texts.append(part)
-    return "\n".join(texts)
+    return texts
 
 
 def _clean_call(call: Any, where: str) -> Any:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise _unexpected(where, call, "a function with a name and arguments")
-    arguments = given = function.get("arguments") or {}
-    if isinstance(given, str):
-        try:
-            arguments = json.loads(given)
-        except (ValueError, RecursionError):
-            arguments = None
-    if not isinstance(arguments, dict):
-        raise _unexpected(f"{where}.function.arguments", given, "a JSON object")
-    function["arguments"] = plain_data(arguments, where)
+    function["arguments"] = _arguments(function.get("arguments"))
     return call
+
+
+def _arguments(given: Any) -> dict[str, Any]:
+    """A client sends back what a model wrote, however broken. Templates need an object, so that gets a key."""
+    value = given
+    with suppress(ValueError, RecursionError, InvalidArgumentError):
+        for _ in range(2):  # some clients encode the text again
+            if isinstance(value, str):
+                value = json.loads(value.strip() or "null")
+        if isinstance(value, dict | None):
+            return dict(plain_data(value or {}, "arguments", _ARGUMENTS_DEPTH))
+    return {"invalid_arguments": given}
 
 
 def _unexpected(where: str, value: object, expected: str) -> InvalidArgumentError:

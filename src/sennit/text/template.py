@@ -1,9 +1,12 @@
 """Rendering a chat template in Jinja's sandbox, in the dialect that transformers defines."""
 
 import json
+import os
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,8 +15,27 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from sennit.checkpoint.files import one_line
+from sennit.checkpoint.files import one_line, read_json, read_text
 from sennit.errors import CheckpointError, InvalidArgumentError
+
+_JINJA_TAG = re.compile(r"\{[{%]")
+
+
+def given_template(given: str | os.PathLike[str]) -> str:
+    """The source that the option `chat_template` holds or names. It is checked, and so raises early."""
+    try:
+        if isinstance(given, str) and _JINJA_TAG.search(given):
+            source: object = given
+        elif (path := Path(given).expanduser()).suffix.lower() == ".json":
+            source = read_json(path).get("chat_template")
+        else:
+            source = read_text(path)
+        if not isinstance(source, str) or not _JINJA_TAG.search(source):
+            raise CheckpointError(f"{given} holds no template. Give a Jinja file, or a template's text.")
+        _compile(source)
+    except CheckpointError as error:
+        raise InvalidArgumentError(f"chat_template can't be used: {error}", "chat_template") from error
+    return source
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
@@ -67,5 +89,5 @@ def _compile(source: str) -> jinja2.Template:
         return environment.from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise CheckpointError(
-            f"The model's chat template has an error on line {error.lineno}: {one_line(error)}. Correct it."
+            f"The chat template has an error on line {error.lineno}: {one_line(error)}. Correct it."
         ) from error

@@ -40,15 +40,25 @@ class Tokenizer:
         self._chat = ChatEncoder(backend, special, special_tokens, templates)
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str] | Metadata) -> "Tokenizer | None":
-        """The tokenizer in a folder, a GGUF file or that file's keys, or None if there is none."""
+    def load(
+        cls, folder: str | os.PathLike[str] | Metadata, chat_template: str | None = None
+    ) -> "Tokenizer | None":
+        """The tokenizer in a folder, a GGUF file or that file's keys, or None if there is none.
+
+        `chat_template` is a template's source, which replaces all of the model's own.
+        """
         if isinstance(folder, Metadata):
             parts = load_gguf_tokenizer(folder)
         elif is_gguf(folder):
             parts = load_gguf_tokenizer(read_shards(Path(folder))[1].metadata)
         else:
             parts = load_tokenizer(Path(folder))
-        return None if parts is None else cls(*parts)
+        if parts is None:
+            return None
+        backend, special_tokens, templates = parts
+        return cls(
+            backend, special_tokens, templates if chat_template is None else {"default": chat_template}
+        )
 
     @property
     def strips_leading_space(self) -> bool:

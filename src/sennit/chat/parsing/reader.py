@@ -5,11 +5,12 @@ goes back, so its result is the same for every split of the text, and its time i
 """
 
 import re
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
 
 _Result = TypeVar("_Result")
 Step: TypeAlias = Generator[None, None, _Result]
+Write: TypeAlias = Callable[[str], None]
 
 _SPACE = re.compile(r"\s*")
 
@@ -25,6 +26,7 @@ class Reader:
         self._text, self._position = "", 0
         self._read: list[str] = []
         self._is_closed = False
+        self.is_cut_off = True  # whether the text ends at a limit, and not where the model ended it
 
     def feed(self, text: str, *, is_last: bool) -> None:
         self._text, self._position = self._text[self._position :] + text, 0
@@ -63,20 +65,37 @@ class Reader:
                 return self.since(mark)
             yield
 
+    def piece(self, characters: re.Pattern[str]) -> Step[str]:
+        """Read as much of a run as has arrived. Empty once the run is over."""
+        yield from self.peek()
+        match = characters.match(self._text, self._position)
+        assert match is not None
+        self._advance(match.end())
+        return match[0]
+
     def space(self) -> Step[str]:
         return self.run(_SPACE)
 
-    def accept(self, *options: str) -> Step[str | None]:
-        """Read the first of `options` that comes next, if any does."""
+    def sees(self, *options: str) -> Step[str | None]:
+        """The first of `options` that comes next, if any does. It is left unread."""
         for option in options:
             while (found := self._text[self._position : self._position + len(option)]) != option:
                 if self._is_closed or not option.startswith(found):
                     break
                 yield
             else:
-                self._advance(self._position + len(option))
                 return option
         return None
+
+    def sees_end(self) -> Step[bool]:
+        """Whether the model ended its reply here."""
+        return not (yield from self.peek()) and not self.is_cut_off
+
+    def accept(self, *options: str) -> Step[str | None]:
+        """Read the first of `options` that comes next, if any does."""
+        if (found := (yield from self.sees(*options))) is not None:
+            self._advance(self._position + len(found))
+        return found
 
     def expect(self, *options: str) -> Step[str]:
         """Read any whitespace, then one of `options`."""
@@ -85,17 +104,21 @@ class Reader:
             raise MalformedCallError
         return found
 
-    def until(self, *markers: str) -> Step[bool]:
+    def until(self, *markers: str, write: Write | None = None) -> Step[bool]:
         """Read up to the first of `markers`, or else to the end. Returns whether one was found."""
         pattern = re.compile("|".join(map(re.escape, markers))) if markers else None
-        while pattern is None or (match := pattern.search(self._text, self._position)) is None:
-            if self._is_closed:
-                self._advance(len(self._text))
-                return False
-            self._advance(min(map(self._partial_start, markers), default=len(self._text)))
+        while True:
+            start, end = self._position, len(self._text)
+            if match := pattern and pattern.search(self._text, start):
+                end = match.start()
+            elif not self._is_closed:
+                end = min(map(self._partial_start, markers), default=end)
+            self._advance(end)
+            if write is not None:
+                write(self._text[start:end])
+            if match or self._is_closed:
+                return bool(match)
             yield
-        self._advance(match.start())
-        return True
 
     def _partial_start(self, marker: str) -> int:
         """Where an ending of the text that could grow into `marker` starts."""

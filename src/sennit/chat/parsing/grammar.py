@@ -1,14 +1,16 @@
 """Writing grammars in llguidance's dialect of Lark."""
 
+import re
 from collections.abc import Iterable
 
 from sennit import validation as check
+from sennit.chat.parsing.tools import Schema
 from sennit.engine.structured import MAX_GRAMMAR_CHARACTERS, StructuredOutputsParams, json_expression, literal
-from sennit.server.parsing.tools import Schema
 from sennit.text import Tokenizer
 
 # One line, as templates write calls. Whitespace around a value would be confused with the format's own.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+ANYTHING = "/(?s:.*)/"
 
 
 class _WrittenGrammar(StructuredOutputsParams):
@@ -20,8 +22,10 @@ class _WrittenGrammar(StructuredOutputsParams):
 class GrammarWriter:
     """Collects rules. Each method returns an expression to use in later ones."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._backend = tokenizer.backend
+    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str]) -> None:
+        ids = {marker: tokenizer.backend.token_to_id(marker) for marker in markers}
+        self._tokens = {marker: token for marker, token in ids.items() if token is not None}
+        self._token_pattern = re.compile(f"({'|'.join(map(re.escape, self._tokens)) or '(?!)'})")
         self._rules: list[str] = []
         self._num_characters = 0
 
@@ -47,20 +51,28 @@ class GrammarWriter:
         """Another grammar, whose names stay its own."""
         return self.rule(f"%lark {{\n{params.lark()}\n}}")
 
-    def marker(self, text: str) -> str:
-        """A format's marker: by its id if it is a token, since no text in a grammar matches a special one."""
-        token = self._backend.token_to_id(text)
-        return literal(text) if token is None else f"<[{token}]>"
-
-    def through(self, marker: str) -> str:
-        """Any text, up to and including the first `marker`."""
-        ending = f"/(?s:.*)/ {literal(marker)}"
-        if self._backend.token_to_id(marker) is None:
-            return self.rule(ending, "[lazy]")
-        # A parser sees only text, so the marker must not be spelled out in other tokens before it comes.
+    def terminal(self, expression: str) -> str:
+        """One lexeme, which can't be cut short in favour of another that starts alike."""
         name = f"TEXT_{len(self._rules)}"
-        self._rules.append(f"{name}: /(?s:.*)/ & ~({ending} /(?s:.*)/)")
-        return f"{name} {self.marker(marker)}"
+        self._rules.append(f"{name}: {expression}")
+        return name
+
+    def text(self, text: str) -> str:
+        """Fixed text. A marker in it that is a token goes by its id, since no text matches a special one."""
+        parts = filter(None, self._token_pattern.split(text))
+        return " ".join(f"<[{self._tokens[x]}]>" if x in self._tokens else literal(x) for x in parts) or '""'
+
+    def text_without(self, *markers: str, start: str | None = None) -> str:
+        """Any text that has none of `markers`, and doesn't begin as the expression `start` does."""
+        found = f"{ANYTHING} ({' | '.join(map(literal, markers))})"
+        return self.terminal(f"{ANYTHING} & ~(({found}{f' | {start}' if start else ''}) {ANYTHING})")
+
+    def through(self, marker: str, before: str | None = None) -> str:
+        """Any text, or the terminal `before`, up to and including the first `marker`."""
+        if marker not in self._tokens:
+            return self.rule(f"{before or ANYTHING} {literal(marker)}", "[lazy]")
+        # A parser sees only text, so the marker must not be spelled out in other tokens before it comes.
+        return f"{before or self.text_without(marker)} {self.text(marker)}"
 
     def finish(self, start: str) -> StructuredOutputsParams:
         return _WrittenGrammar(grammar="\n".join([f"start: {start}", *self._rules]))

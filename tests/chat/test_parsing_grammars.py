@@ -1,6 +1,7 @@
 """Grammars for forced calls, enforced by llguidance and read back by the parser."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 
@@ -9,13 +10,15 @@ import pytest
 import tokenizers
 
 from sennit import LLM, SamplingParams, StructuredOutputsParams
+from sennit.chat import Conversation, Turn
+from sennit.chat.parsing import detect_format
+from sennit.chat.parsing.tools import read_tools
 from sennit.engine.grammars import Grammars
-from sennit.server.parsing import ReplyFormat
-from sennit.text import Tokenizer
+from sennit.text import ChatPrompt, Tokenizer
 from tests.support.checkpoints import TRAINED_MODEL, copy_checkpoint
 from tests.support.errors import refused
 from tests.support.families import VOCAB_SIZE
-from tests.support.replies import DIALECTS, THINKS, parse, tool
+from tests.support.replies import DIALECTS, THINKS, harmony_call, parse, tool
 from tests.support.tokenizer import EOS
 
 TOOLS = [
@@ -38,8 +41,9 @@ CALLS = [
     ("get-time", {}),
 ]
 OPEN_PROMPT, CLOSED_PROMPT = "<think>\n", "<think></think>"
-FORMATS = {name: ReplyFormat.detect(dialect.template + THINKS) for name, dialect in DIALECTS.items()}
-MARKERS = sorted({marker for each in FORMATS.values() for marker in each.special_markers})
+FORMATS = {name: detect_format(dialect.template + THINKS) for name, dialect in DIALECTS.items()}
+HARMONY = detect_format("<|channel|><|message|>")
+MARKERS = sorted({marker for each in [*FORMATS.values(), HARMONY] for marker in each.special_markers})
 
 every_dialect = pytest.mark.parametrize("dialect", DIALECTS)
 
@@ -48,7 +52,7 @@ class Model:
     """The tiny Llama, with the markers as special tokens, as ordinary added ones, or as plain text."""
 
     def __init__(self, folder, kind):
-        copy_checkpoint(folder)
+        self.folder = copy_checkpoint(folder)
         backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         if kind != "text":
             (backend.add_special_tokens if kind == "special" else backend.add_tokens)(MARKERS)
@@ -73,15 +77,26 @@ def model(request, tmp_path_factory):
         yield model
 
 
+def forcing(reply_format, tools, name, parallel, prompt, tokenizer):
+    chosen = [tool for tool in read_tools(tools).values() if name in (None, tool.name)]
+    return reply_format.grammar(tokenizer, prompt, chosen, parallel=parallel and name is None)
+
+
 def written(dialect, calls):
-    """As a model is made to write them: XML quotes a string that has a pattern."""
-    return DIALECTS[dialect].write(calls).replace("\n007\n", '\n"007"\n')
+    """As a model is made to write them: a string that has a pattern is in JSON's quotes."""
+    return (
+        DIALECTS[dialect]
+        .write(calls)
+        .replace("\n007\n", '\n"007"\n')
+        .replace(">007</", '>"007"</')
+        .replace('<|"|>007<|"|>', '"007"')
+    )
 
 
 @every_dialect
 def test_a_grammar_allows_the_models_own_format_and_nothing_else(model, dialect):
     def allows(text, forced=None, parallel=True, prompt=""):
-        return model.allows(FORMATS[dialect].grammar(TOOLS, forced, parallel, prompt, model.tokenizer), text)
+        return model.allows(forcing(FORMATS[dialect], TOOLS, forced, parallel, prompt, model.tokenizer), text)
 
     write = functools.partial(written, dialect)
     assert allows(write(CALLS))
@@ -105,12 +120,14 @@ def test_whatever_a_random_model_is_made_to_write_parses_as_valid_calls(model, d
     tools = json.loads(json.dumps(TOOLS))
     schema = tools[0]["function"]["parameters"]
     del schema["properties"]["note"]  # free text has no end that a random model would find
-    grammar = FORMATS[dialect].grammar(tools, "get", False, CLOSED_PROMPT, model.tokenizer)
+    grammar = forcing(FORMATS[dialect], tools, "get", False, CLOSED_PROMPT, model.tokenizer)
     params = SamplingParams(
         n=4, max_tokens=240, seed=1, skip_special_tokens=False, structured_outputs=grammar
     )
     for output in model.llm.generate("Go", params)[0].outputs:
-        reasoning, content, [(name, arguments)] = parse(FORMATS[dialect].parser(tools, ""), [output.text])
+        reasoning, content, [(name, arguments)] = parse(
+            FORMATS[dialect].parser(read_tools(tools), ""), [output.text]
+        )
         assert (output.finish_reason, reasoning, content, name) == ("stop", "", "", "get")
         jsonschema.validate(arguments, schema)
 
@@ -140,14 +157,51 @@ def test_a_constraint_applies_after_the_reasoning(model, constraint, good, bad):
     assert not model.allows(opened, "Hm</thi", f"nk>{bad}</think>{good}")
 
 
-def test_what_cannot_be_enforced_is_refused(model):
-    def grammar(dialect, tools, forced=None):
-        return FORMATS[dialect].grammar(tools, forced, True, "", model.tokenizer)
+def under_auto(model, signs, prompt=""):
+    """The constraint of a request in which only the first tool is strict."""
+    tools = [
+        {"function": {**TOOLS[0]["function"], "strict": True}},
+        tool("loose", {"n": {"type": "integer"}}),
+    ]
+    tokenizer = Tokenizer.load(model.folder, f"{{# {signs} #}}")
+    intake = dataclasses.replace(model.llm.engine.intake, tokenizer=tokenizer)
+    return Turn(intake, Conversation(messages=[], tools=tools), chat=ChatPrompt(prompt, [0], ())).constraint
 
-    with refused("expected at least one tool"):
-        grammar("tags", [])
-    with refused("tool_choice is 'put'"):
-        grammar("tags", TOOLS, "put")
+
+@every_dialect
+def test_under_auto_text_is_free_and_only_a_strict_tool_is_held_to_its_schema(model, dialect):
+    allows = functools.partial(model.allows, under_auto(model, DIALECTS[dialect].template + THINKS))
+    good, bad = ("get", {"n": 1, "code": "007"}), ("get", {"n": 100, "code": "007"})
+    for text in ("", "a < b, [c] {d}", "[1]", '{"a": 1}', "<think>Hm</think>Yes"):
+        assert allows(text)
+    for thought in ("", "<think>Hm</think>\n\n"):
+        assert allows(thought + written(dialect, [good, ("loose", {"n": "x"})]))
+        assert not allows(thought + written(dialect, [bad]))
+    assert not allows(written(dialect, [good, bad]))
+    assert not allows(" " + written(dialect, [bad]))
+    if not FORMATS[dialect].syntax.bare_openers:
+        assert allows("Sure. " + written(dialect, [good]))
+        assert not allows("Sure. " + written(dialect, [bad]))
+
+
+def test_harmony_is_constrained_in_its_own_channels(model):
+    start = "<|start|>assistant"
+    thought, final = f"<|channel|>analysis<|message|>Hm<|end|>{start}", "<|channel|>final<|message|>"
+    good, bad = (harmony_call("get", {"n": n, "code": "007"}) for n in (1, 100))
+    forced = forcing(HARMONY, TOOLS, None, True, start, model.tokenizer)
+    auto = under_auto(model, "<|channel|><|message|>", start)
+    choice = HARMONY.after_reasoning(StructuredOutputsParams(choice=["yes"]), start, model.tokenizer)
+    for lead in ("", thought):
+        replies = [lead + text for text in (good, bad, f"{final}yes", f"{final}no")]
+        assert [model.allows(forced, text) for text in replies] == [True, False, False, False]
+        assert [model.allows(auto, text) for text in replies] == [True, False, True, True]
+        assert [model.allows(choice, text) for text in replies] == [False, False, True, False]
+
+
+def test_what_cannot_be_enforced_is_refused(model):
+    def grammar(dialect, tools):
+        return forcing(FORMATS[dialect], tools, None, True, "", model.tokenizer)
+
     with refused("expected at most 262144"):
         grammar("xml", [tool("f", {f"p{i}": {"$ref": "#"} for i in range(2000)})])
     for dialect in ("xml", "pythonic"):
@@ -163,13 +217,13 @@ def test_what_cannot_be_enforced_is_refused(model):
 def test_a_trained_model_with_no_format_of_its_own_is_made_to_call(open_llm):
     llm = open_llm(TRAINED_MODEL)
     tokenizer = llm.engine.intake.tokenizer
-    reply_format = ReplyFormat.detect(tokenizer.chat_template)
+    reply_format = detect_format(tokenizer.chat_template)
     tools = [tool("get_weather", {"city": {"type": "string"}}, ["city"])]
-    grammar = reply_format.grammar(tools, None, False, "", tokenizer)
+    grammar = forcing(reply_format, tools, None, False, "", tokenizer)
     params = SamplingParams(max_tokens=60, temperature=0, structured_outputs=grammar)
     [out] = llm.chat([{"role": "user", "content": "What is the weather in Paris?"}], params)
-    assert not reply_format.supports_tools
-    assert parse(reply_format.parser(tools, ""), [out.outputs[0].text])[2] == [
+    assert not reply_format.is_native
+    assert parse(reply_format.parser(read_tools(tools), ""), [out.outputs[0].text])[2] == [
         ("get_weather", {"city": "Paris"})
     ]
 
@@ -180,8 +234,8 @@ def test_a_trained_model_is_made_to_call_in_each_format(open_llm, dialect):
     """Its tokens, unlike the tiny model's, can span a grammar's parts."""
     llm = open_llm(TRAINED_MODEL)
     tools = [tool("get_weather", {"days": {"enum": [1, 2]}, "rain": {"type": "boolean"}}, ["days", "rain"])]
-    grammar = FORMATS[dialect].grammar(tools, None, False, CLOSED_PROMPT, llm.engine.intake.tokenizer)
+    grammar = forcing(FORMATS[dialect], tools, None, False, CLOSED_PROMPT, llm.engine.intake.tokenizer)
     params = SamplingParams(max_tokens=120, temperature=0, structured_outputs=grammar)
     [out] = llm.chat([{"role": "user", "content": "Will it rain?"}], params)
-    [(_, arguments)] = parse(FORMATS[dialect].parser(tools, ""), [out.outputs[0].text])[2]
+    [(_, arguments)] = parse(FORMATS[dialect].parser(read_tools(tools), ""), [out.outputs[0].text])[2]
     jsonschema.validate(arguments, tools[0]["function"]["parameters"])

@@ -1,18 +1,23 @@
 """Replies as text: every format, every split, and everything that can go wrong in a call."""
 
+import itertools
 import random
 import sys
 
 import pytest
 
-from sennit.server.parsing import Content, Reasoning, ReplyFormat, ToolCall
+from sennit.chat import CallAbandoned, CallArguments, CallStart, Content, Reasoning, ToolCall
+from sennit.chat.parsing import detect_format
+from sennit.chat.parsing.tools import read_tools
 from tests.support.errors import refused
-from tests.support.replies import DIALECTS, THINKS, parse, tool
+from tests.support.replies import DIALECTS, THINKS, harmony_call, parse, tool
 
-TOOLS = [
-    tool("get", {"text": {"type": "string"}, "n": {"type": "integer"}, "more": {"type": "object"}}),
-    tool("get-time", {}),
-]
+TOOLS = read_tools(
+    [
+        tool("get", {"text": {"type": "string"}, "n": {"type": "integer"}, "more": {"type": "object"}}),
+        tool("get-time", {}),
+    ]
+)
 CALLS = [("get", {"text": "Zürich 🙂", "n": -3, "more": {"a": [1.5, None, True]}}), ("get-time", {})]
 OPEN_PROMPT, CLOSED_PROMPT = "<|im_start|>assistant\n<think>\n", "assistant\n<think>\n\n</think>\n\n"
 TIME_CALL = DIALECTS["tags"].write(CALLS[1:])
@@ -21,7 +26,7 @@ every_dialect = pytest.mark.parametrize("dialect", DIALECTS)
 
 
 def format_of(dialect):
-    return ReplyFormat.detect(DIALECTS[dialect].template + THINKS)
+    return detect_format(DIALECTS[dialect].template + THINKS)
 
 
 def read(dialect, text, prompt="", tools=TOOLS):
@@ -36,7 +41,7 @@ def read(dialect, text, prompt="", tools=TOOLS):
 @every_dialect
 def test_parallel_calls_follow_reasoning(dialect):
     text = "<think>\nHm.\n</think>\n\n" + DIALECTS[dialect].write(CALLS) + "\n"
-    assert format_of(dialect).supports_tools
+    assert format_of(dialect).is_native
     assert read(dialect, text) == ("Hm.", "", CALLS)
 
 
@@ -59,7 +64,7 @@ def test_only_an_offered_tool_is_called(dialect):
     text = DIALECTS[dialect].write([("get-date", {})])
     assert read(dialect, text) == ("", text, [])
     text = DIALECTS[dialect].write(CALLS[1:])
-    assert read(dialect, text, tools=None) == ("", text, [])
+    assert read(dialect, text, tools={}) == ("", text, [])
 
 
 @every_dialect
@@ -129,13 +134,15 @@ def test_work_grows_in_proportion_to_the_text(dialect, start, unit):
         assert work(80, is_streamed) < 4.2 * work(20, is_streamed)
 
 
-def test_text_streams_at_once_and_a_call_as_soon_as_it_is_whole():
+def test_text_streams_at_once_and_so_do_a_calls_arguments():
     parser = format_of("tags").parser(TOOLS, OPEN_PROMPT)
     assert parser.push("Hm") == [Reasoning("Hm")]
     assert parser.push("</think>Yes <tool") == [Content("Yes")]
     assert parser.push("box") == [Content(" <toolbox")]
-    assert parser.push(TIME_CALL[:-1]) == []
-    assert parser.push(">") == [ToolCall(0, "get-time", "{}")]
+    start, first = parser.push('<tool_call>{"name": "get", "arguments": {"text": "Zü')
+    assert (start, first) == (CallStart(start.id, "get"), CallArguments('{"text": "Zü'))
+    assert parser.push('rich"}}</tool_call') == [CallArguments('rich"}')]
+    assert parser.push(">") == [ToolCall(0, start.id, "get", '{"text": "Zürich"}')]
     assert parser.finish() == []
 
 
@@ -159,7 +166,6 @@ def test_prose_around_calls_is_kept_and_a_stray_tag_hides_no_call():
         '{"name": "get", "arguments": {"n": ' + "[" * 5000 + "]" * 5000 + "}}",
         '{"name": "get", "arguments": {"n": ' + "-" * 50_000 + "1}}",
         '{"name": "get", "arguments": {"n": ' + "9" * 5000 + "}}",
-        '{"name": "get", "arguments": {\'n\': "\0"}}',
         "[]",
     ],
     ids=lambda body: ascii(body[:45]),
@@ -181,6 +187,17 @@ def test_a_malformed_call_is_content(body):
         ("llama", "<|python_start|>[get(n=1)]<|python_end|>", {"n": 1}),
         ("pythonic", "[get( a = 'it\\'s', from=(1, true), ),]", {"a": "it's", "from": [1, True]}),
         ("pythonic", '[get(a="""x")\ny""", b="", c=False)]', {"a": 'x")\ny', "b": "", "c": False}),
+        ("tags", '<tool_call>[{"name": "get", "arguments": {"n": 1}}]</tool_call>', {"n": 1}),
+        ("tags", '<tool_call>{"name": "get", "arguments": {"n": 1}\n</tool_call>', {"n": 1}),
+        ("tags", '<tool_call>{"name": "get", "arguments": {"n": 1,}}}</tool_call>', {"n": 1}),
+        ("tags", r'<tool_call>{"name": "get", "arguments": {"a": "\d+"}}</tool_call>', {"a": r"\d+"}),
+        ("tags", '<tool_call>{"name": "get", "arguments": {\'n\': "\0"}}</tool_call>', {"n": "\0"}),
+        ("xml", "<function=get><parameter=n>1</parameter></function></tool_call>", {"n": 1}),
+        ("granite_3", '<tool_call>[{"name": "get", "arguments": {"n": 1}}]', {"n": 1}),
+        ("granite_3", '<tool_call>{"name": "get", "arguments": {"n": 1}}</tool_call>', {"n": 1}),
+        ("lfm2", "<|tool_call_start|>[get(a='x', b=None)]<|tool_call_end|>", {"a": "x", "b": None}),
+        ("lfm2", '<|tool_call_start|>[{"name": "get", "arguments": {}}]<|tool_call_end|>', {}),
+        ("gemma_4", '<|tool_call>call:get{a:{<|"|>b<|"|>:<|"|>\\n"<|"|>}}<tool_call|>', {"a": {"b": '\\n"'}}),
         ("mistral_array", '[TOOL_CALLS][{"name": "get", "arguments": {}, "id": "a1B2c3D4e"}]', {}),
     ],
 )
@@ -221,7 +238,7 @@ def test_llama_data_and_prose_are_not_calls(text):
 )
 def test_xml_values_take_their_type_from_the_schema(schema, text, value):
     definitions = {"$defs": {"loop": {"oneOf": [{"$ref": "#/$defs/loop"}, {"type": "array"}]}}}
-    parser = format_of("xml").parser([tool("f", {"x": schema}, **definitions)], "")
+    parser = format_of("xml").parser(read_tools([tool("f", {"x": schema}, **definitions)]), "")
     [(_, arguments)] = parse(parser, [DIALECTS["xml"].write([("f", {"x": text})])])[2]
     assert repr(arguments) == repr({"x": value})
 
@@ -245,12 +262,12 @@ def test_thinking_follows_the_prompt(prompt, text, expected):
 
 
 def test_thinking_tags_come_from_the_template():
-    mistral, plain = ReplyFormat.detect("[THINK][TOOL_CALLS][ARGS]"), ReplyFormat.detect("{{ messages }}")
+    mistral, plain = detect_format("[THINK][TOOL_CALLS][ARGS]"), detect_format("{{ messages }}")
     prompt = "[SYSTEM_PROMPT]Use [THINK] and [/THINK].[/SYSTEM_PROMPT][INST]Hi[/INST]"
-    assert parse(mistral.parser(None, prompt), "[THINK]a[/THINK]b") == ("a", "b", [])
+    assert parse(mistral.parser({}, prompt), "[THINK]a[/THINK]b") == ("a", "b", [])
     assert {"[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]"} <= set(mistral.special_markers)
-    assert parse(plain.parser(None, "<think>"), "<think>a</think>") == ("", "<think>a</think>", [])
-    assert not plain.supports_tools
+    assert parse(plain.parser({}, "<think>"), "<think>a</think>") == ("", "<think>a</think>", [])
+    assert not plain.is_native
 
 
 @pytest.mark.parametrize("ending", ["", "\n", "\n</think>\n\n"])
@@ -274,4 +291,101 @@ def test_prose_about_calls_in_thinking_is_never_a_call():
 @pytest.mark.parametrize("function", [{}, {"name": ""}, {"name": "f", "parameters": []}, None])
 def test_a_malformed_tool_is_refused(function):
     with refused("expected a function with a name"):
-        format_of("tags").parser([{"type": "function", "function": function}], "")
+        read_tools([{"type": "function", "function": function}])
+
+
+@every_dialect
+def test_a_long_argument_streams_before_its_call_ends(dialect):
+    text = DIALECTS[dialect].write([("get", {"text": "begun, and ended"})])
+    parser = format_of(dialect).parser(TOOLS, "")
+    start, arguments = parser.push(text[: text.index(", and")])
+    assert (start.name, arguments) == ("get", CallArguments('{"text": "begun'))
+    assert parser.finish()[0] == CallAbandoned()
+
+
+@pytest.mark.parametrize(("dialect", "closer"), [("xml", "</parameter>\n"), ("glm_4_7", "</arg_value>")])
+def test_a_value_without_its_closing_tag_swallows_nothing(dialect, closer):
+    calls = [("get", {"text": "make clean", "n": 2}), ("get", {"n": 3, "text": "pwd"})]
+    parts = DIALECTS[dialect].write(calls).split(closer)
+    for closers in itertools.product(["", closer], repeat=len(parts) - 1):
+        parser = format_of(dialect).parser(TOOLS, "")
+        text = "".join(part + each for part, each in zip(parts, [*closers, ""], strict=True))
+        assert parse(parser, text, is_cut_off=False) == ("", "", calls)
+
+
+@pytest.mark.parametrize("dialect", ["xml", "glm_4_7"])
+def test_a_call_that_a_value_quotes_is_text(dialect):
+    write = DIALECTS[dialect].write
+    calls = [("get", {"text": f"Write this:\n{write([('get', {'n': 1, 'text': 'a'})])}\nand wait.", "n": 2})]
+    assert read(dialect, write(calls)) == ("", "", calls)
+
+
+@pytest.mark.parametrize("dialect", ["xml", "glm_4_7"])
+@pytest.mark.parametrize(
+    ("schema", "required", "arguments"),
+    [
+        *(({"type": kind}, [], {}) for kind in ("integer", "boolean", "array", "object")),
+        ({"enum": ["a"]}, [], {}),
+        ({"enum": ["a", ""]}, [], {"x": ""}),
+        ({"type": "string"}, [], {"x": ""}),
+        ({"type": ["integer", "null"]}, ["x"], {"x": None}),
+    ],
+)
+def test_an_empty_value_is_left_out_unless_the_schema_has_one(dialect, schema, required, arguments):
+    tools = read_tools([tool("f", {"x": schema}, required)])
+    assert read(dialect, DIALECTS[dialect].write([("f", {"x": ""})]), tools=tools)[2] == [("f", arguments)]
+
+
+@pytest.mark.parametrize("dialect", ["tags", "xml", "gemma_4", "lfm2", "kimi", "deepseek_3_1", "nemotron_2"])
+def test_a_reply_may_end_without_its_last_closing_tag_unless_it_is_cut_off(dialect):
+    text = DIALECTS[dialect].write(CALLS[:1]).rpartition("<")[0]
+    assert parse(format_of(dialect).parser(TOOLS, ""), text, is_cut_off=False) == ("", "", CALLS[:1])
+    assert parse(format_of(dialect).parser(TOOLS, ""), text) == ("", text, [])
+
+
+HARMONY_THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (HARMONY_THOUGHT + "<|channel|>final<|message|>Go to=it.", ("Hm.", "Go to=it.", [])),
+        ("<|channel|>analysis<|message|>Cut o", ("Cut o", "", [])),
+        (HARMONY_THOUGHT + "<|channel|>fin", ("Hm.", "", [])),
+        ("<|channel|>final <|constrain|>json<|message|>{}", ("", "{}", [])),
+        (HARMONY_THOUGHT + harmony_call(*CALLS[0]), ("Hm.", "", CALLS[:1])),
+        (" to=functions.get-time<|channel|>commentary json<|message|>{}<|call|>", ("", "", CALLS[1:])),
+        (HARMONY_THOUGHT + " to=functions.get-time<|channel|>analysis<|message|>{}", ("Hm.", "", CALLS[1:])),
+        (
+            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant" + harmony_call(*CALLS[1]),
+            ("", "Wait.", CALLS[1:]),
+        ),
+        (
+            HARMONY_THOUGHT + harmony_call("other", {}),
+            ("Hm.", "<|start|>assistant" + harmony_call("other", {}), []),
+        ),
+    ],
+)
+def test_harmonys_channels_are_told_apart(text, expected):
+    harmony = detect_format("<|channel|><|message|>")
+    for pieces in ([text], text):
+        assert parse(harmony.parser(TOOLS, "<|start|>assistant"), pieces) == expected
+    assert parse(harmony.parser({}, ""), HARMONY_THOUGHT + "<|channel|>final<|message|>Hi") == (
+        "Hm.",
+        "Hi",
+        [],
+    )
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "reasoning"),
+    [
+        ("<|turn>model\n", "<|channel>thought\nHm.\n<channel|>Hi", "Hm."),
+        ("<|turn>model\n<|channel>thought\n<channel|>", "Hi", ""),
+        ("<channel|><|tool_response>1<tool_response|>", "<|channel>thought\nHm.<channel|>Hi", "Hm."),
+        ("<tool_response|><|channel>thought\n", "Hm.<channel|>Hi", "Hm."),
+    ],
+)
+def test_gemmas_thinking_is_a_channel(prompt, text, reasoning):
+    gemma = detect_format("<|tool_call><|channel>thought")
+    assert parse(gemma.parser(TOOLS, prompt), text) == (reasoning, "Hi", [])
