@@ -98,5 +98,5 @@ def describe(
         "bytes_per_token": sum(group["bytes_per_token"] for group in groups),
         "bytes_per_sequence": sum(sizes),
         "sequence_length": length,
-        "sequences_that_fit": _count_fitting(sizes, budget),
+        "sequences_that_fit": _count_fitting(sizes, budget) if sizes else None,
     }

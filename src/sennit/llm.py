@@ -1,6 +1,7 @@
 """The public class."""
 
 import inspect
+import itertools
 import numbers
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from sennit.chat import Conversation, Turn
 from sennit.engine.connectors import Connector, HiddenStatesParams
 from sennit.engine.core import Stats
 from sennit.engine.engine import Cost, Engine
-from sennit.engine.outputs import Delta, RequestOutput
+from sennit.engine.outputs import Delta, EmbeddingOutput, PoolingRequestOutput, RequestOutput, ScoringOutput
 from sennit.engine.params import SamplingParams
 from sennit.engine.request import Prompt, Request
 from sennit.options import EngineOptions
@@ -146,6 +147,51 @@ class LLM:
         wanted = HiddenStatesParams(layers=layers, pooling=pooling, connector=connector)
         outputs = self.generate(prompts, SamplingParams(max_tokens=0, hidden_states=wanted))
         return [output.outputs[0].hidden_states for output in outputs]
+
+    def embed(
+        self,
+        prompts: str | Sequence[int] | Sequence[str | Sequence[int]],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        dimensions: int | None = None,
+        use_tqdm: bool = False,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """A vector for each text. One that is too long is refused, unless `truncate_prompt_tokens` is set.
+
+        That is a number of tokens, or -1 for the model's length. `dimensions` keeps a vector's first values.
+        """
+        embedder = self.engine.embedder
+        params = embedder.params(dimensions)
+        parsed = list(embedder.prompts(_as_batch(prompts), truncate_prompt_tokens))
+        outputs = self._run(parsed, [params] * len(parsed))
+        return [
+            PoolingRequestOutput(
+                x.request_id, x.prompt_token_ids, EmbeddingOutput(embedder.result(x, dimensions).tolist())
+            )
+            for x in outputs
+        ]
+
+    def score(
+        self,
+        query: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        instruction: str | None = None,
+        use_tqdm: bool = False,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """How well each document answers the query, or its own query if there is a list of them."""
+        reranker, queries, texts = self.engine.reranker, _as_batch(query), _as_batch(documents)
+        params = reranker.params()
+        if len(queries) not in (1, len(texts)):
+            raise check.refuse("query", query, f"one text, or one for each of {len(texts)} documents")
+        pairs = zip(itertools.cycle(queries), texts)
+        parsed = list(reranker.prompts(pairs, truncate_prompt_tokens, instruction))
+        outputs = self._run(parsed, [params] * len(parsed))
+        return [
+            PoolingRequestOutput(x.request_id, x.prompt_token_ids, ScoringOutput(reranker.result(x)))
+            for x in outputs
+        ]
 
     def default_sampling_params(self, **overrides: Any) -> SamplingParams:
         """What a call without parameters uses: the model's generation_config, and no limit on length."""

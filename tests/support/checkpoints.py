@@ -13,7 +13,7 @@ from tests.support.tokenizer import write_tokenizer
 
 TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_SCRATCH = tempfile.TemporaryDirectory(prefix="sennit-tests-")  # removed at exit
+SCRATCH = tempfile.TemporaryDirectory(prefix="sennit-tests-")  # removed at exit
 
 
 def random_model(family="llama", *, seed=0, **overrides):
@@ -28,6 +28,12 @@ def random_model(family="llama", *, seed=0, **overrides):
     model = AutoModelForCausalLM.from_config(
         config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
+    return randomize(model)
+
+
+def randomize(model):
+    import torch
+
     for tensor in model.state_dict().values():
         if not tensor.is_floating_point():
             continue
@@ -57,7 +63,7 @@ def reference(family="llama"):
 @functools.cache
 def checkpoint(family="llama"):
     """A folder that all tests share. Change only a `copy_checkpoint` of it."""
-    return save(reference(family), Path(tempfile.mkdtemp(prefix=family, dir=_SCRATCH.name)))
+    return save(reference(family), Path(tempfile.mkdtemp(prefix=family, dir=SCRATCH.name)))
 
 
 def copy_checkpoint(folder, family="llama"):

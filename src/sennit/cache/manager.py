@@ -90,7 +90,7 @@ class CacheManager:
             pool.reset()
         self.budget.live_slabs = 0
         # Where resuming takes a snapshot, pages beyond the last one save nothing.
-        page_worth = 0.0 if self._snapshot_tracks else 1 / self._token_bytes
+        page_worth = 0.0 if self._snapshot_tracks or not self._token_bytes else 1 / self._token_bytes
         optional_worth = {
             track: 1 / (self._token_bytes + group.unit_bytes / PAGE_TOKENS)
             for track, group in enumerate(self.layout.tracks)

@@ -81,6 +81,12 @@ class Config:
         name = next((key for key in keys if key in self), keys[0])
         return Config(content, prefix=f"{self._prefix}{name}.")
 
+    def require(self, settings: Mapping[str, object]) -> None:
+        """Refuse a config that gives one of these keys another value."""
+        for key, value in settings.items():
+            if key in self and self.raw[key] != value:
+                raise CheckpointError(f"{key} is {self.raw[key]!r:.60}; Sennit supports only {value!r}")
+
     def with_defaults(self, **values: Any) -> "Config":
         """Fill the keys that are left out. An explicit null stays, since it often means "off"."""
         return Config({**values, **self.raw}, prefix=self._prefix)

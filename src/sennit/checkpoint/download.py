@@ -25,6 +25,7 @@ from sennit.checkpoint.listing import (
     small_files,
     weight_files,
 )
+from sennit.checkpoint.pooling import pooling_files
 from sennit.checkpoint.quantized import MANIFEST_FILE
 from sennit.checkpoint.variants import all_shards, choose_gguf, has_only_gguf
 from sennit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, refuse_other_formats
@@ -179,7 +180,7 @@ def _gather(
     snapshot = take([EXPORT_FILE if is_export else CONFIG_FILE])
     folder = snapshot / address.folder
     if not is_export:
-        take([name for name in QUANTIZATION_FILES if name in names])
+        take([name for name in QUANTIZATION_FILES if name in names] + pooling_files(names))
         reader = open_folder(
             address.repo, folder, config_only=True
         )  # refuses a model before its weights come

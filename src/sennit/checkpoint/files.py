@@ -40,7 +40,18 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     """Read a JSON object. An optional file that is absent reads as an empty one."""
     if optional and not path.exists():
         return {}
+    if not isinstance(content := _parse_json(path), dict):
+        raise CheckpointError(f"{path} holds a {type(content).__name__}; expected a JSON object.")
+    return content
 
+
+def read_json_list(path: Path) -> list[Any]:
+    if not isinstance(content := _parse_json(path), list):
+        raise CheckpointError(f"{path} holds a {type(content).__name__}; expected a JSON list.")
+    return content
+
+
+def _parse_json(path: Path) -> Any:
     def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for key, value in pairs:
@@ -50,14 +61,11 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
     text = read_text(path)
     try:
-        content = json.loads(text, object_pairs_hook=build)
+        return json.loads(text, object_pairs_hook=build)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(
             f"{path} is not valid JSON: {one_line(error)}. Correct it or download it again."
         ) from error
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} holds a {type(content).__name__}; expected a JSON object.")
-    return content
 
 
 def cache_folder() -> Path:

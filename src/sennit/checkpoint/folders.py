@@ -9,6 +9,7 @@ from sennit.checkpoint.config import Config
 from sennit.checkpoint.export import ExportConfig, is_export
 from sennit.checkpoint.files import read_json
 from sennit.checkpoint.listing import CONFIG_FILE, model_files
+from sennit.checkpoint.pooling import with_pooling
 from sennit.checkpoint.prequantized import Method, decode
 from sennit.checkpoint.quantized import SavedQuantization, list_quantized
 from sennit.checkpoint.reader import Reader, TensorEntry
@@ -84,7 +85,7 @@ def open_folder(name: str, folder: Path, *, config_only: bool) -> Reader:
         refuse_other_formats(str(folder), names)
     if CONFIG_FILE not in names:
         raise CheckpointError(f"{folder} has no config.json. Pass the folder that save_pretrained wrote.")
-    config = Config(read_json(folder / CONFIG_FILE))
+    config = Config(with_pooling(read_json(folder / CONFIG_FILE), folder))
     generation_config = read_json(folder / "generation_config.json", optional=True)
     if saved := SavedQuantization.of(config):
         return SavedReader(name, folder, config, generation_config, saved)

@@ -14,7 +14,7 @@ from pathlib import Path
 from sennit.checkpoint.files import cache_folder, read_json
 from sennit.errors import CheckpointError
 
-_NOTE_VERSION = 1
+_NOTE_VERSION = 2
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "HOME")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(:[\w.-]+)?", re.ASCII)
 _ADDRESS = re.compile(r"(https?|hf)://|(www\.)?(hf|huggingface)\.co/", re.IGNORECASE)

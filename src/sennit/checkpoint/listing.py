@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from sennit.checkpoint.export import EXPORT_FILE, graph_files, lists_export
+from sennit.checkpoint.pooling import pooling_files
 from sennit.checkpoint.quantized import MANIFEST_FILE, shard_names
 from sennit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, read_index
 
@@ -37,7 +38,7 @@ def settings_files(folder: Path) -> list[str]:
 
 def _settings_files(names: Collection[str]) -> list[str]:
     vocabulary = next((form for form in _VOCABULARIES if all(name in names for name in form)), ())
-    return [name for name in (*_SETTINGS, *vocabulary) if name in names]
+    return [name for name in (*_SETTINGS, *vocabulary) if name in names] + pooling_files(names)
 
 
 def small_files(names: Collection[str]) -> list[str]:

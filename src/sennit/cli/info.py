@@ -61,6 +61,8 @@ def _model_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
             f"{stored['type']}: {sizes} ({stored['memory_bytes'] / stored['file_bytes'] - 1:+.0%})",
         )
     yield "Context", f"{facts['max_model_len']:,} tokens"
+    if not facts["cache_groups"]:  # an encoder
+        return
     yield "Cache budget", format_size(facts["cache_budget_bytes"])
     for group in facts["cache_groups"]:
         layers = f"{group['layers']} layer{'s' * (group['layers'] > 1)}"

@@ -67,7 +67,7 @@ class ArrayConnector:
     pooling: str | None = None
 
     def open(self, header: RowsHeader) -> RowWriter:
-        return _Arrays() if self.pooling is None else _Pooled(self.pooling == "mean")
+        return _Arrays() if self.pooling is None else _Pooled(self.pooling)
 
 
 class _Arrays:
@@ -85,19 +85,25 @@ class _Arrays:
 
 
 class _Pooled:
-    def __init__(self, is_mean: bool) -> None:
-        self._is_mean = is_mean
-        self._total: NDArray[np.float64] = np.zeros(())
+    """Keeps the "first" or the "last" row, or the rows' "mean" or "max"."""
+
+    def __init__(self, mode: str) -> None:
+        self._mode = mode
+        self._kept: list[NDArray[Any]] = []  # one row, once there is any
 
     def write(self, rows: Rows) -> None:
-        if not self._is_mean:
-            self._total = rows[-1].astype(np.float64)
-            return
-        for row in rows:  # one at a time, so that the sum doesn't depend on the chunks
-            self._total = self._total + row
+        joined = np.concatenate([*self._kept, rows])
+        if self._mode == "mean":
+            # NumPy adds along this axis in order, so the sum doesn't depend on the chunks.
+            self._kept = [joined.sum(axis=0, dtype=np.float64, keepdims=True)]
+        elif self._mode == "max":
+            self._kept = [joined.max(axis=0, keepdims=True)]
+        else:
+            self._kept = [joined[[0 if self._mode == "first" else -1]]]
 
     def finish(self, token_ids: list[int]) -> Rows:
-        return (self._total / (len(token_ids) if self._is_mean else 1)).astype(np.float32)
+        pooled = self._kept[0][0] / (len(token_ids) if self._mode == "mean" else 1)
+        return np.asarray(pooled, np.float32)
 
     def abort(self) -> None:
-        self._total = np.zeros(())
+        self._kept.clear()

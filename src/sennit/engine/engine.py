@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from sennit.engine.core import EngineCore, Stats
+from sennit.engine.encoding import EncoderCore, EncoderTapPlanner
 from sennit.engine.grammars import Grammars
 from sennit.engine.intake import Intake
 from sennit.engine.outputs import Delta
 from sennit.engine.params import SamplingParams
+from sennit.engine.pooling import Embedder, Reranker, refusal_to_generate
 from sennit.engine.prompts import PromptChecks
 from sennit.engine.queue import Share
 from sennit.engine.request import Prompt, Request
@@ -20,6 +22,7 @@ from sennit.engine.taps import TapPlanner
 from sennit.engine.thread import EngineThread
 from sennit.errors import GenerationError
 from sennit.load.opening import open_and_load
+from sennit.models.encoder import Encoder
 from sennit.options import EngineOptions
 from sennit.program.protocols import Backend
 from sennit.text import end_token_ids
@@ -54,23 +57,27 @@ class Engine:
         self.dtype = loaded.weights.precision.weights.name
         self.quantization = loaded.weights.quantization
         end_tokens = end_token_ids(checkpoint.end_token_settings(), tokenizer, self.vocab_size)
+        is_encoder = isinstance(decoder, Encoder)
         self.intake = Intake(
             tokenizer=tokenizer,
             end_tokens=end_tokens,
             grammars=Grammars(self.vocab_size, end_tokens),
             generation_config=checkpoint.generation_config,
             checks=PromptChecks(self.vocab_size, loaded.limits),
-            tap_planner=TapPlanner(
+            refusal_to_generate=refusal_to_generate(loaded),
+            tap_planner=(EncoderTapPlanner if is_encoder else TapPlanner)(
                 layout=layout,
                 tracks=tuple(tap.track for tap in decoder.taps),
+                num_layers=self.num_layers,
                 budget_bytes=loaded.limits.budget_bytes,
                 step_tokens=options.max_num_batched_tokens,
                 hidden_size=self.hidden_size,
                 dtype=self.dtype,
             ),
         )
+        self.embedder, self.reranker = Embedder(loaded, self.intake), Reranker(loaded, self.intake)
         self._work, self._layout = loaded.work, layout
-        self._thread = EngineThread(EngineCore(loaded))
+        self._thread = EngineThread((EncoderCore if is_encoder else EngineCore)(loaded))
         self._finalizer = weakref.finalize(self, self._thread.close)
 
     @property

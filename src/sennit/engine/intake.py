@@ -39,6 +39,7 @@ class Intake:
     checks: PromptChecks
     tap_planner: TapPlanner
     grammars: Grammars
+    refusal_to_generate: str | None = None
 
     @functools.cached_property
     def _special_tokens(self) -> dict[str, int]:
@@ -67,6 +68,10 @@ class Intake:
         except InvalidArgumentError as error:
             raise CheckpointError(f"in generation_config.json, {error}") from None
         return SamplingParams(**{**values, **overrides})
+
+    def require_generation(self) -> None:
+        if self.refusal_to_generate is not None:
+            raise InvalidArgumentError(self.refusal_to_generate, "model")
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -137,6 +142,8 @@ class Intake:
         if not isinstance(given, SamplingParams):
             raise check.refuse("sampling_params", given, "a SamplingParams")
         params = dataclasses.replace(given)  # checked again, and safe from later changes
+        if params.max_tokens != 0 or params.hidden_states is None or params.prompt_logprobs is not None:
+            self.require_generation()
         for name in ("stop_token_ids", "logit_bias"):
             for token in getattr(params, name) or ():
                 check.integer(name, token, 0, self.checks.vocab_size - 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -122,3 +122,25 @@ class Delta:
     token_ids: list[int]
     logprobs: list[LogprobRow] | None
     finish_reason: str | None
+
+
+@dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(frozen=True)
+class ScoringOutput:
+    score: float
+
+
+Pooled = TypeVar("Pooled", EmbeddingOutput, ScoringOutput)
+
+
+@dataclass(frozen=True)
+class PoolingRequestOutput(Generic[Pooled]):
+    """What `embed` gives for a text, or `score` for a document."""
+
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: Pooled

@@ -51,6 +51,11 @@ class Queue:
         share.waiting.move_to_end(sequence, last=False)
         self._shares.move_to_end(share, last=False)
 
+    def send_back(self, share: Share) -> None:
+        """The other shares go first."""
+        if share.waiting:
+            self._shares.move_to_end(share)
+
     def remove(self, sequence: Sequence) -> None:
         share = sequence.request.share
         del share.waiting[sequence]

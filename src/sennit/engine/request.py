@@ -69,6 +69,7 @@ class Prompt:
     cache_salt: str | None = None
     is_chat: bool = False
     kept_tokens: frozenset[int] = frozenset()  # special tokens that the reply's text never skips
+    token_types: list[int] | None = None  # for an encoder, unless all are 0
 
 
 class Request:

@@ -52,14 +52,11 @@ class Taps:
 class TapPlanner:
     layout: CacheLayout
     tracks: tuple[int, ...]  # by point: each layer id, and then the normed output
+    num_layers: int
     budget_bytes: int
     step_tokens: int
     hidden_size: int
     dtype: str
-
-    @property
-    def num_layers(self) -> int:
-        return len(self.tracks) - 2
 
     def resolve(self, layers: Any) -> tuple[int | str, ...]:
         """The layers without negative ids."""
@@ -175,7 +172,10 @@ class RowStream:
                 first = page * PAGE_TOKENS
                 low, high = max(start, first), min(end, first + PAGE_TOKENS)
                 rows[low - start : high - start, column] = stored[low - first : high - first]
-        self._num_sent = end
+        self.send(rows)
+
+    def send(self, rows: Rows) -> None:
+        self._num_sent += len(rows)
 
         def write(writer: RowWriter) -> None:
             if not np.isfinite(rows).all():

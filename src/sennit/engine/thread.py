@@ -27,7 +27,7 @@ class EngineThread:
         if self._process != os.getpid() and self._core is not None:
             # A fork leaves the thread behind, perhaps mid-step, and the requests are the parent's.
             self._core.model.cache.reset()
-            self._start(EngineCore(self._core.model))
+            self._start(type(self._core)(self._core.model))
         future: Future[Value] = Future()
         with self._lock:
             if self.failure is None:

@@ -11,10 +11,12 @@ from sennit.cache.pool import Budget
 from sennit.cache.specs import CacheLayout
 from sennit.checkpoint import Config, TensorSource
 from sennit.checkpoint.export import ExportConfig
+from sennit.checkpoint.pooling import Pooling
 from sennit.checkpoint.quantized import SavedQuantization
 from sennit.checkpoint.tensor import QuantizedSource
 from sennit.errors import InvalidArgumentError
 from sennit.models import open_model
+from sennit.models.encoder import ENCODERS, Encoder
 from sennit.options import EngineOptions
 from sennit.program.buffers import CacheSlice
 from sennit.program.formats import FLOAT_TYPES, DType, Precision
@@ -44,6 +46,8 @@ class Model(Protocol):
 
 def _open(config: Config, max_model_len: int | None) -> Model:
     if not isinstance(config, ExportConfig):
+        if encoder := ENCODERS.get(config.model_type):
+            return encoder(config.with_defaults(**encoder.defaults), max_model_len)
         return open_model(config, max_model_len)
     from sennit.onnx.model import ExportedDecoder
 
@@ -103,7 +107,16 @@ class Blueprint:
         self, config: Config, stored: Mapping[str, TensorSource], options: EngineOptions, backend: Backend
     ) -> None:
         self.options = options
+        self.pooling = Pooling.of(config)
+        if self.pooling.mode and not any(name.endswith("lm_head.weight") for name in stored):
+            # A language model that was trained to embed is saved without its head, and never uses one.
+            config = Config({**config.raw, "tie_word_embeddings": True})
         self.model = _open(config, options.max_model_len)
+        if isinstance(self.model, Encoder) and options.device != "cpu":
+            raise InvalidArgumentError(
+                f"the model is an encoder ({config.model_type}), which device='cuda' can't run; use device='cpu'",
+                "device",
+            )
         if (options.max_model_len or 0) > self.model.max_positions:
             raise InvalidArgumentError(
                 f"max_model_len is {options.max_model_len}; the model's context is {self.model.max_positions} tokens"

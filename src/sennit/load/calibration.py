@@ -62,7 +62,7 @@ def measure_importance(decoder: Model, layout: CacheLayout, backend: Backend) ->
     [room] = cache.reserve(Extent(count, count, count), num_rows=1)
     step.add_arrival(0, cache.tables(room, range(count)))
     step.add_sequence(0, tokens, 0)
-    for row, token in enumerate(tokens):
+    for row, token in enumerate(tokens if program.head else ()):
         step.add_output(row, token)
     executor.run(step)
 

@@ -11,10 +11,12 @@ from sennit.cache.key import Provenance
 from sennit.cache.manager import CacheManager
 from sennit.checkpoint import Config, TensorSource
 from sennit.checkpoint.live import is_module, live_tensors
+from sennit.checkpoint.pooling import Pooling
 from sennit.errors import CheckpointError, InvalidArgumentError, SennitError
 from sennit.fingerprint import build_fingerprint
 from sennit.load.blueprint import Blueprint, Limits, Model
 from sennit.load.calibration import measure_importance
+from sennit.models.encoder import Encoder
 from sennit.options import EngineOptions
 from sennit.program.program import Work
 from sennit.program.protocols import Backend, Executor
@@ -35,6 +37,7 @@ class LoadedModel:
     executors: Mapping[str, Executor]  # "main", and "acceptance" if the model has recurrent layers
     work: Work  # of the main program
     provenance: Provenance
+    pooling: Pooling
 
     def checked_update(self, weights: Any) -> dict[str, TensorSource]:
         """Tensors that `update` is sure to take: some from a mapping, or all from a module."""
@@ -112,8 +115,9 @@ def load_model(
     blueprint = prepare(config, stored, options)
     weights, decoder, backend = blueprint.weights, blueprint.model, blueprint.weights.backend
     limits = blueprint.limits()
+    whole_rows = limits.max_model_len if isinstance(decoder, Encoder) else 0  # it can't take a text in chunks
     try:
-        recorder = Recorder(backend, options.max_num_batched_tokens)
+        recorder = Recorder(backend, max(options.max_num_batched_tokens, whole_rows))
         decoder.forward(recorder)
         programs = recorder.programs()
         cache = CacheManager(blueprint.layout, limits.budget_bytes, backend)
@@ -147,4 +151,5 @@ def load_model(
         executors=executors,
         work=Work.of(programs["main"]),
         provenance=provenance,
+        pooling=blueprint.pooling,
     )

@@ -23,7 +23,7 @@ from sennit.program.formats import Activation
 from sennit.program.recorder import Recorder
 from sennit.weights.scope import Scope
 
-_MAX_LAYERS = 4096
+MAX_LAYERS = 4096
 # Where a multimodal wrapper or a bare model keeps the language model's tensors.
 _WRAPPERS = re.compile(r"^(model\.|language_model\.)*")
 # Parts that text generation doesn't use.
@@ -67,8 +67,8 @@ class Decoder(ABC):
         self.max_positions = config.integer("max_position_embeddings", "model_max_length")
         self.is_tied = config.flag("tie_word_embeddings", default=False)
         self.epsilon = config.positive("rms_norm_eps", default=1e-6)
-        if self.num_layers > _MAX_LAYERS:
-            raise CheckpointError(f"num_hidden_layers is {self.num_layers}; the limit is {_MAX_LAYERS}")
+        if self.num_layers > MAX_LAYERS:
+            raise CheckpointError(f"num_hidden_layers is {self.num_layers}; the limit is {MAX_LAYERS}")
         self.require_settings({"is_causal": True})
 
     @abstractmethod
@@ -107,12 +107,7 @@ class Decoder(ABC):
         return window if window.first_key((self.max_model_len or self.max_positions) - 1) else Window()
 
     def require_settings(self, settings: Mapping[str, object]) -> None:
-        """Refuse a config that gives one of these keys another value."""
-        for key, value in settings.items():
-            if key in self.config and self.config.raw[key] != value:
-                raise CheckpointError(
-                    f"{key} is {self.config.raw[key]!r:.60}; Sennit supports only {value!r}"
-                )
+        self.config.require(settings)
 
     def rename(self, name: str, source: TensorSource) -> Named:
         """The declared tensors that one stored tensor holds. Its name starts with `model.` or `lm_head.`."""

@@ -48,7 +48,7 @@ def load_tokenizer(folder: Path) -> TokenizerParts | None:
     has_merges = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
     has_ranks = (folder / RANKS_FILE).exists()
     if not (has_json or has_merges or has_ranks or (folder / MODEL_FILE).exists()):
-        for name in ("tekken.json", "vocab.json", "merges.txt"):
+        for name in ("tekken.json", "vocab.json", "merges.txt", "vocab.txt", "sentencepiece.bpe.model"):
             if (folder / name).exists():
                 raise CheckpointError(f"{folder} has {name} but no tokenizer.json. {_CONVERT}")
         return None

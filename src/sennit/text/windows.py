@@ -64,6 +64,17 @@ class WindowEncoder:
                 counts[at] += sum(window.start + end <= position for _, end in window.offsets[part])
         return ids, counts
 
+    def leading(self, text: str, count: int, watch: Watch) -> list[int]:
+        """All of a text's ids, or more than `count` of its first. It reads no window that it doesn't need."""
+        if len(text) <= WINDOW_CHARACTERS:
+            return self._ids(text)
+        ids: list[int] = []
+        for window, part in self._parts(text, watch, add_special_tokens=False):
+            ids += window.ids[part]
+            if len(ids) > count:
+                break
+        return ids
+
     def _parts(self, text: str, watch: Watch, *, add_special_tokens: bool) -> Iterator[tuple[_Window, slice]]:
         """Each window, with the part of its tokens that counts. Only the first and last keep BOS and EOS."""
 
