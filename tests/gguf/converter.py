@@ -19,8 +19,9 @@ def main():
         folder = Path(folder)
         [architecture] = json.loads((folder / "config.json").read_text())["architectures"]
         model_class = conversion.get_model_class(architecture)
-        # The tiny tokenizer is byte-level for every family, and has no checksum that the converter knows.
-        model_class.set_vocab = TextModel._set_vocab_gpt2
+        # The tiny tokenizer is byte-level for every decoder, and has no checksum that the converter knows.
+        if not options.pop("own_vocabulary", False):
+            model_class.set_vocab = TextModel._set_vocab_gpt2
         model_class.get_vocab_base_pre = lambda *_: "smollm"
         model_class.no_mtp = not options.pop("mtp", False)
         model = model_class(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf", eager=True, **options)

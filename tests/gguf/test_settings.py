@@ -31,7 +31,7 @@ def family(tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "keys", "cause"),
     [
-        ("mamba\n", {}, r"architecture 'mamba\\n'; Sennit supports gemma2, "),
+        ("mamba\n", {}, r"architecture 'mamba\\n'; Sennit supports bert, "),
         ("clip", {}, "is a vision or audio projector"),
         ("llama", {"general.type": "mmproj"}, "is a vision or audio projector"),
         ("llama", {"general.type": "adapter"}, "is an adapter"),

@@ -144,7 +144,7 @@ def test_a_file_may_have_no_tokenizer(file):
     [
         ({"pre": "future"}, "unknown pre-tokenizer 'future'"),
         ({"pre": None}, "names no pre-tokenizer"),
-        ({"model": "bert"}, "'tokenizer.ggml.model' is 'bert'"),
+        ({"model": "rwkv"}, "'tokenizer.ggml.model' is 'rwkv'"),
         ({"tokens": None}, "has no tokenizer.ggml.tokens"),
         ({"token_type": [1]}, "a list of 259 numbers"),
         ({"merges": ["a b"]}, "tokenizer in .* is malformed"),

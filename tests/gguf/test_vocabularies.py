@@ -4,7 +4,6 @@ import pytest
 
 from benchmarks import llama_cpp
 from sennit.text import Tokenizer
-from tests.support.errors import refused
 
 pytestmark = pytest.mark.slow
 
@@ -19,20 +18,33 @@ def vocabulary_file(name, suffix=""):
     return llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf{suffix}"
 
 
+def cases(name):
+    texts = vocabulary_file(name, ".inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
+    lines = vocabulary_file(name, ".out").read_text().splitlines()
+    return texts, [list(map(int, line.split())) for line in lines]
+
+
 @pytest.mark.parametrize("name", VOCABULARIES)
 def test_ids_are_those_that_llama_cpp_expects(name, record_property):
     tokenizer = Tokenizer.load(vocabulary_file(name))
-    texts = vocabulary_file(name, ".inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
-    expected = [
-        list(map(int, line.split())) for line in vocabulary_file(name, ".out").read_text().splitlines()
-    ]
+    texts, expected = cases(name)
     record_property("texts", len(texts))
     assert len(texts) > 40
     assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected
     assert [tokenizer.decode(ids) for ids in expected] == texts
 
 
-@pytest.mark.parametrize("name", ["bert-bge", "nomic-bert-moe"])
-def test_an_encoders_vocabulary_is_refused(name):
-    with refused("tokenizer.ggml.model"):
-        Tokenizer.load(vocabulary_file(name))
+def test_word_piece_ids_are_those_that_llama_cpp_expects():
+    texts, expected = cases("bert-bge")
+    tokenizer = Tokenizer.load(vocabulary_file("bert-bge"))
+    assert [tokenizer.encode(text) for text in texts] == [[101, *ids, 102] for ids in expected]
+
+
+def test_unigram_ids_are_those_of_transformers():
+    """llama.cpp has no expectations for this file, whose vocabulary is XLM-RoBERTa's."""
+    from transformers import AutoTokenizer
+
+    (texts, _), expected = cases("bert-bge"), AutoTokenizer.from_pretrained("FacebookAI/xlm-roberta-base")
+    tokenizer = Tokenizer.load(vocabulary_file("nomic-bert-moe"))
+    assert [tokenizer.encode(text) for text in texts] == expected(texts).input_ids
+    assert tokenizer.backend.encode("a b", "c").ids == expected("a b", "c").input_ids

@@ -11,6 +11,7 @@ from sennit.checkpoint.files import one_line
 from sennit.checkpoint.gguf import Metadata
 from sennit.checkpoint.gguf.generation import read_end_tokens, read_token_id
 from sennit.errors import CheckpointError
+from sennit.text import gguf_encoders
 from sennit.text.loading import TokenizerParts, add_bos_and_eos
 from sennit.text.scored import TokenType, mark_spaces, scored_merges
 from sennit.text.splitting import SPLITTINGS, byte_level_splitter
@@ -24,27 +25,37 @@ def load_gguf_tokenizer(metadata: Metadata) -> TokenizerParts | None:
     keys = metadata.section("tokenizer.ggml")
     if (model := keys.text("model", "none")) in ("none", "no_vocab"):
         return None
-    keys.require("model", "gpt2", "llama", "gemma4")
-    for key in ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents"):
-        keys.require(key, False)
+    keys.require("model", "gpt2", "llama", "gemma4", "bert", "t5")
+    if model not in ("bert", "t5"):
+        for key in ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents"):
+            keys.require(key, False)
     tokens, vocabulary = _read_tokens(keys)
     types = keys.numbers("token_type", len(tokens))
     types = np.full(len(tokens), TokenType.normal) if types is None else types
+    if model == "bert":
+        tokens = gguf_encoders.word_piece_tokens(tokens, types)
     ids = {name: read_token_id(keys, role) for role, name in _ROLES.items()}
     named = {name: tokens[token_id] for name, token_id in ids.items() if token_id is not None}
     try:
-        if model == "gpt2":
+        if model in ("bert", "t5"):
+            build = gguf_encoders.word_piece if model == "bert" else gguf_encoders.unigram
+            backend, adds_bos = build(keys, tokens), True
+        elif model == "gpt2":
             backend, adds_bos = _byte_level(keys, vocabulary)
         else:
             merges = _scored_merges(keys, tokens, types) if model == "llama" else _listed_merges(keys)
             backend, adds_bos = _with_marked_spaces(keys, vocabulary, merges, named.get("unk_token")), True
-        is_phi3 = model == "llama" and metadata.text("general.architecture", "") == "phi3"
+        architecture = metadata.text("general.architecture", "")
+        is_phi3 = model == "llama" and architecture == "phi3"
         backend.add_tokens(_added_tokens(keys, tokens, types, is_phi3=is_phi3))
         settings = {
             "add_bos_token": keys.flag("add_bos_token", default=adds_bos),
             "add_eos_token": keys.flag("add_eos_token", default=False),
         }
-        add_bos_and_eos(backend, named, settings)
+        if model in ("bert", "t5") or architecture == "bert":
+            gguf_encoders.add_frame(backend, keys, tokens)
+        else:
+            add_bos_and_eos(backend, named, settings)
     except CheckpointError:
         raise
     except Exception as error:  # tokenizers raises plain Exception

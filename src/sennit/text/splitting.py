@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import tokenizers
-from tokenizers import pre_tokenizers
+from tokenizers import decoders, pre_tokenizers
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -44,7 +44,9 @@ class Splitting:
 
 
 _NAMED = {
-    "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4": Splitting((_GPT2,)),
+    "gpt-2 roberta-bpe phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4": Splitting(
+        (_GPT2,)
+    ),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Splitting((_DIGIT, _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": Splitting(
         (_words(_THREE_DIGITS),), whole_words=True, adds_bos=True
@@ -81,3 +83,12 @@ def byte_level_splitter(*patterns: str, add_prefix_space: bool = False) -> pre_t
     steps = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=False)
     return pre_tokenizers.Sequence([*steps, to_bytes])
+
+
+def split_like_xlm_roberta(backend: tokenizers.Tokenizer, *, add_prefix_space: bool) -> None:
+    """Any run of white space is one space, and none ends a text."""
+    scheme = "always" if add_prefix_space else "never"
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+    )
+    backend.decoder = decoders.Metaspace(prepend_scheme=scheme)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from sennit.checkpoint.gguf import names
+from sennit.checkpoint.gguf import encoders, names
 from sennit.checkpoint.gguf.model_keys import SIGMOID, ModelKeys, Settings
 from sennit.errors import CheckpointError
 
@@ -216,6 +216,7 @@ def _kimi_linear(model: ModelKeys) -> Settings:
 
 
 ARCHITECTURES = {
+    "bert": Architecture(encoders.bert, names.ENCODER),
     "gemma2": Architecture(_gemma2, names.GEMMA, norms_include_one=True),
     "gemma3": Architecture(_gemma3, names.GEMMA, norms_include_one=True),
     "gpt2": Architecture(_gpt2, names.GPT2),
@@ -225,6 +226,7 @@ ARCHITECTURES = {
     "kimi-linear": Architecture(_kimi_linear, names.KIMI),
     "llama": Architecture(_llama, interleaves_rotary=True),
     "llama4": Architecture(_llama4, names.LLAMA4),
+    "nomic-bert": Architecture(encoders.nomic_bert, names.ENCODER),
     "phi2": Architecture(_phi2),
     "phi3": Architecture(_phi3, {"ffn_up": "mlp.gate_up_proj"}),
     "qwen2": Architecture(lambda model: model.like_llama("qwen2")),

@@ -90,12 +90,12 @@ class ModelKeys:
         heads = self.per_layer("attention.head_count_kv", self.num_heads)
         return ["full_attention" if count else "linear_attention" for count in heads]
 
-    def common(self, model_type: str) -> Settings:
+    def common(self, model_type: str, *, is_causal: bool = True) -> Settings:
         keys = self.keys
-        keys.require("attention.causal", True)
+        keys.require("attention.causal", is_causal)
         keys.require("embedding_length_out", self.hidden_size)
-        # The first counts a padded vocabulary. The others concern embeddings and images, or are never read.
-        keys.skip("vocab_size", "pooling_type", "deepstack_mapping", "n_deepstack_layers")
+        # The first counts a padded vocabulary. The others concern images, or are never read.
+        keys.skip("vocab_size", "deepstack_mapping", "n_deepstack_layers")
         keys.skip("use_parallel_residual", "tensor_data_layout")
         return {
             "model_type": model_type,

@@ -5,6 +5,11 @@ OUTSIDE_LAYERS = {
     "position_embd": "model.embed_positions",
     "output_norm": "model.norm",
     "output": "lm_head",
+    "token_types": "model.embed_types",
+    "token_embd_norm": "model.embed_norm",
+    "cls": "model.pooler.dense",
+    "cls.output.weight": "model.classifier.weight",
+    "cls.output.bias": "model.classifier.bias",
 }
 
 
@@ -31,6 +36,7 @@ USUAL = {
     **_feed_forward_names("mlp", "mlp", "mlp.shared_expert"),
 }
 LLAMA4 = _feed_forward_names("feed_forward", "feed_forward", "feed_forward.shared_expert")
+ENCODER = {"attn_output_norm": "post_attention_layernorm", "layer_output_norm": "post_mlp_layernorm"}
 GEMMA = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
 GPT2 = {f"attn_{part}": f"attn.{part[0]}_proj" for part in ("q", "k", "v", "output")}
 QWEN_HYBRID = {

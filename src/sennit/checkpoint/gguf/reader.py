@@ -6,6 +6,7 @@ from typing import Any
 from sennit.checkpoint.config import Config
 from sennit.checkpoint.gguf.architectures import ARCHITECTURES, Architecture
 from sennit.checkpoint.gguf.conversion import Conversion
+from sennit.checkpoint.gguf.encoders import CLASSIFIER, read_pooling
 from sennit.checkpoint.gguf.generation import read_end_tokens, read_generation_config
 from sennit.checkpoint.gguf.metadata import Metadata
 from sennit.checkpoint.gguf.model_keys import ModelKeys
@@ -23,7 +24,7 @@ _OTHER_CONTENTS = {
 
 
 class GgufReader:
-    """Opens a single file or any shard. Of the tensors, only the rotary's few divisors are read at once."""
+    """Opens a single file or any shard. Only a few tiny tensors, which act as settings, are read at once."""
 
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
@@ -32,10 +33,13 @@ class GgufReader:
         self.tokenizer_source = metadata = header.metadata
         architecture = _find_architecture(metadata)
         model = ModelKeys(header, metadata.text("general.architecture"))
-        self.config = Config(architecture.settings(model))
+        pooling = read_pooling(model)
+        self.config = Config(architecture.settings(model) | (pooling.as_settings() if pooling else {}))
         model.refuse_unread()
         self.generation_config = read_generation_config(metadata)
         self._stored = {name: tensor for name, tensor in header.tensors.items() if name not in ROTARY_TENSORS}
+        if pooling and pooling.yes_minus_no:
+            del self._stored[CLASSIFIER]
         self._conversion = Conversion(metadata.name, architecture, self.config, model.num_blocks)
 
     def files(self) -> list[Path]:
