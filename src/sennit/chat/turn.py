@@ -43,6 +43,7 @@ class Turn:
         content: StructuredOutputsParams | None = None,
         chat: ChatPrompt | None = None,
     ) -> None:
+        intake.require_generation()
         self._intake, self._tokenizer = intake, intake.need_tokenizer("chat")
         self._format = detect_format(conversation.template(self._tokenizer))
         prompt = chat_prompt(intake, conversation, chat)

@@ -42,6 +42,7 @@ def completion_prompt(intake: Intake, body: CompletionBody, given: str | list[in
 
 
 def chat_prompt(intake: Intake, body: ChatBody, max_tokens: int | None) -> ChatPrompt:
+    intake.require_generation()
     with blaming("messages", "prompt"):
         if body.truncate_prompt_tokens is None:
             return chat.render(intake.bounded_tokenizer("chat"), conversation(body))
