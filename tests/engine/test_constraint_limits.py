@@ -128,6 +128,9 @@ def test_a_limit_in_mid_reply_is_reported_as_one(llm, monkeypatch):
         {"type": "number", "minimum": -1.7976931348623157e308, "maximum": 1.7976931348623157e308},
         {"type": "array", "uniqueItems": False, "maxItems": 0, "unevaluatedItems": True},
         {"type": "null", "if": {"const": 1}, "dependentRequired": {}, "not": False},
+        {"type": ["boolean", "null"], "uniqueItems": True, "propertyNames": {"maxLength": 2}},
+        {"type": "boolean", "not": {"type": "null"}},
+        {"type": "array", "maxItems": 0, "contains": {"const": 1}, "minContains": 0},
         {"const": {"format": "path", "description": "kept"}},
         {
             "properties": {"format": {"const": 1}},
@@ -144,7 +147,16 @@ def test_keywords_that_rule_nothing_out_are_accepted(llm, schema):
 
 
 @pytest.mark.parametrize(
-    "keyword", [{"propertyNames": {"maxLength": 2}}, {"not": {}}, {"if": {}, "then": False}]
+    "keyword",
+    [
+        {"propertyNames": {"maxLength": 2}},
+        {"not": {}},
+        {"if": {}, "then": False},
+        {"uniqueItems": True, "type": ["array", "null"]},
+        {"not": {"type": "integer"}, "type": "number"},
+        {"not": {"type": "null"}},
+        {"contains": {"const": 1}},
+    ],
 )
 def test_keywords_that_do_rule_something_out_are_still_refused(llm, keyword):
     with refused(rf'^structured_outputs can.t be enforced: failed .*"{next(iter(keyword))}".{{1,10}}$'):

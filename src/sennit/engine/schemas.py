@@ -6,6 +6,12 @@ from typing import Any
 _DATA_KEYS = ("const", "enum", "default", "examples", "required", "dependentRequired")
 _KEYS_OF_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _ANNOTATIONS = ("title", "description", "default", "examples", "$comment", "deprecated")
+# Keywords that llguidance lacks, and the only type of value that each constrains.
+_CONSTRAINED_TYPES = {
+    **dict.fromkeys(("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"), "array"),
+    **dict.fromkeys(("propertyNames", "unevaluatedProperties"), "object"),
+    **dict.fromkeys(("dependentRequired", "dependentSchemas", "dependencies"), "object"),
+}
 # Any other format only annotates, as all do by default in JSON Schema.
 _ENFORCED_FORMATS = (
     "date-time",
@@ -48,6 +54,8 @@ def _value(key: str, value: Any) -> Any:
 
 
 def _is_idle(schema: Mapping[str, Any], key: str, value: Any) -> bool:
+    if key in _CONSTRAINED_TYPES and _rules_out(schema, _CONSTRAINED_TYPES[key]):
+        return True
     match key:
         case "format":
             return isinstance(value, str) and value not in (*_ENFORCED_FORMATS, *_UUID_FORMATS)
@@ -59,6 +67,8 @@ def _is_idle(schema: Mapping[str, Any], key: str, value: Any) -> bool:
             return True
         case "uniqueItems":
             return value is False or schema.get("maxItems") in (0, 1)
+        case "not" if isinstance(value, Mapping) and value.keys() == {"type"}:
+            return _rules_out(schema, value["type"])
         case "not" | "exclusiveMinimum" | "exclusiveMaximum":  # the bounds were flags in draft 4
             return value is False
         case "propertyNames":
@@ -72,8 +82,21 @@ def _is_idle(schema: Mapping[str, Any], key: str, value: Any) -> bool:
         case "then" | "else":
             return "if" not in schema or _allows_anything(value)
         case "minContains" | "maxContains":
-            return "contains" not in schema
+            return "contains" not in schema or _is_idle(schema, "contains", schema["contains"])
+        case "contains":
+            return schema.get("minContains") == 0 and "maxContains" not in schema
     return False
+
+
+def _rules_out(schema: Mapping[str, Any], kind: Any) -> bool:
+    """Whether the schema's own `type` leaves no value of this type. Numbers and integers overlap."""
+    given = schema.get("type")
+    kinds = [given] if isinstance(given, str) else given
+    return (
+        kind in ("array", "object", "string", "boolean", "null")
+        and isinstance(kinds, list | tuple)
+        and kind not in kinds
+    )
 
 
 def _allows_anything(schema: Any, **given: Any) -> bool:
