@@ -163,6 +163,11 @@ def test_a_named_column_gives_its_lists_from_a_sheet_too(tmp_path, spell):
     assert fields(table, prompt_column="other") == [{"text": "[1, 2]"}]
 
 
+def test_a_gap_in_the_only_column_is_a_row_and_a_blank_line_is_not(tmp_path):
+    rows = source(tmp_path / "rows.csv", 'text\na\n""\n\nb\n')
+    assert [row.fields for row in rows] == [{"text": "a"}, {}, {"text": "b"}]
+
+
 def test_what_may_be_a_slip_in_a_sheet_gets_a_warning(tmp_path):
     warnings = source(tmp_path / "a.csv", "text,x\na ,1\nb\nc\nTotal,1\n").survey.warnings
     causes = [

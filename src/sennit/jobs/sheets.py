@@ -52,7 +52,8 @@ def read_sheet(file: TextFile, wanted: Wanted) -> Iterator[Entry]:
     with file.open(newline="") as source:
         reader = _reader(_lines(file, source), header.separator, is_padded=header.is_padded)
         for number, cells in _numbered(file, reader):
-            if number <= header.last_line or not any(map(str.strip, cells)):
+            is_gap = width == 1 and cells == [""]  # data frames write "" for it, and not a blank line
+            if number <= header.last_line or not (is_gap or any(map(str.strip, cells))):
                 continue
             if len(cells) > width:
                 raise file.refuse(
