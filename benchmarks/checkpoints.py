@@ -17,13 +17,17 @@ TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
 
 def prepare(model: str) -> tuple[Path, Path]:
     """The checkpoint folder and GGUF file of a hub id or a shape's name."""
-    if model in SHAPES:
-        folder = CACHE / "shapes" / model
-        if not folder.is_dir():
-            _write_random_checkpoint(SHAPES[model], folder)
-    else:
-        folder = _download(model, ["*.json", "model*.safetensors", "merges.txt", "tokenizer.model"])
+    folder = prepare_folder(model)
     return folder, convert(folder, model.replace("/", "--"))
+
+
+def prepare_folder(model: str) -> Path:
+    if model not in SHAPES:
+        return _download(model, ["*.json", "model*.safetensors", "merges.txt", "tokenizer.model"])
+    folder = CACHE / "shapes" / model
+    if not folder.is_dir():
+        _write_random_checkpoint(SHAPES[model], folder)
+    return folder
 
 
 def prepare_file(name: str, peer: LlamaCpp) -> tuple[str, Path]:

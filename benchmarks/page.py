@@ -53,6 +53,7 @@ SECTIONS = {
     "onnx": Section("benchmarks.onnx_decoder"),
     "attention": Section("benchmarks.attention"),
     "delta-rule": Section("benchmarks.delta_rule"),
+    "restart": Section("benchmarks.restart"),
     "start-up": Section("benchmarks.startup", rounds_flag="--repeats"),
 }
 

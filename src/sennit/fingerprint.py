@@ -2,7 +2,11 @@
 
 import functools
 import hashlib
+import importlib.util
+import platform
 from pathlib import Path
+
+import numpy as np
 
 from sennit.backends.cpu.backend import KERNELS_FINGERPRINT
 
@@ -19,3 +23,13 @@ def build_fingerprint() -> str:
         if name.parts[0] not in _LEFT_OUT:
             digest.update(name.as_posix().encode() + hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:16]
+
+
+@functools.cache
+def installation_fingerprint() -> str:
+    """What a build's fingerprint leaves out: the compiled kernels, and the libraries that compute constants."""
+    spec = importlib.util.find_spec("sennit._native")
+    assert spec is not None and spec.origin is not None
+    with open(spec.origin, "rb") as file:
+        kernels = hashlib.file_digest(file, "sha256").hexdigest()
+    return f"{kernels} {np.__version__} {'-'.join(platform.libc_ver())}"

@@ -18,6 +18,7 @@ _DTYPES = {
     **dict.fromkeys(("float16", "fp16", "half"), "float16"),
     "auto": "auto",
 }
+_DISK_LIMIT = "10GiB"
 _ADVICE = {
     "gpu_memory_utilization": "use cache_memory, such as cache_memory='4GiB'",
     "kv_cache_memory_bytes": "use cache_memory",
@@ -42,6 +43,13 @@ def parse_size(name: str, size: Any) -> int:
             raise check.refuse(name, size, "a number of bytes, or a size such as '2GiB'")
         size = int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
     return check.integer(name, int(size) if isinstance(size, float) and size.is_integer() else size, 1, 2**44)
+
+
+def _parse_folder(name: str, path: Any) -> str:
+    """An absolute path, so that it keeps its meaning if the process changes its folder."""
+    if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
+        raise check.refuse(name, path, "the path of a folder")
+    return os.path.abspath(os.path.expanduser(text))
 
 
 @dataclass(frozen=True)
@@ -83,6 +91,12 @@ class EngineOptions:
     max_num_batched_tokens: int = _option(512, int, "The most tokens in one step.")
     max_step_seconds: float | None = _option(None, float, "Bounds a prefill step while others decode.")
     enable_prefix_caching: bool = _option(True, bool, "Reuse computed prefixes.")
+    prefix_cache_dir: str | os.PathLike[str] | None = _option(
+        None, str, "A folder in which computed prefixes outlive eviction and restarts."
+    )
+    prefix_cache_disk: int | str = _option(
+        _DISK_LIMIT, str, f"The most that they take there; {_DISK_LIMIT} by default."
+    )
     speculation: bool | Proposer = _option(True, bool, "Verify guessed tokens in each step.")  # noqa: RUF009
     keep_quantized: bool = _option(
         True, bool, "Keep a large model that is quantized at load, for the next start."
@@ -134,6 +148,7 @@ class EngineOptions:
             "max_num_batched_tokens", self.max_num_batched_tokens, 1, MAX_STEP_TOKENS
         )
         check.flag("enable_prefix_caching", self.enable_prefix_caching)
+        self._check_disk()
         if not isinstance(self.speculation, bool | Proposer) or isinstance(self.speculation, type):
             raise check.refuse(
                 "speculation", self.speculation, "True, False or an object with propose(context)"
@@ -141,4 +156,18 @@ class EngineOptions:
         if self.max_step_seconds is not None:
             self.max_step_seconds = check.number(
                 "max_step_seconds", self.max_step_seconds, 0, 3600, above=True
+            )
+
+    def _check_disk(self) -> None:
+        if self.prefix_cache_dir is None:
+            if self.prefix_cache_disk != _DISK_LIMIT:
+                raise check.refuse("prefix_cache_disk", self.prefix_cache_disk, "prefix_cache_dir beside it")
+            return
+        self.prefix_cache_dir = _parse_folder("prefix_cache_dir", self.prefix_cache_dir)
+        self.prefix_cache_disk = parse_size("prefix_cache_disk", self.prefix_cache_disk)
+        if self.device != "cpu":
+            raise check.refuse("prefix_cache_dir", self.prefix_cache_dir, "none on a GPU; leave it out")
+        if not self.enable_prefix_caching:
+            raise check.refuse(
+                "prefix_cache_dir", self.prefix_cache_dir, "none without prefix caching; leave it out"
             )

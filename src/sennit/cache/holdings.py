@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from sennit.cache.pool import Pool
-from sennit.program.limits import PAGE_TOKENS
+from sennit.program.limits import PAGE_TOKENS, count_pages
 from sennit.program.step import NO_UNIT, state_table
 
 Allocate = Callable[[Pool], int | None]
@@ -55,6 +55,10 @@ class Holding(ABC):
     def capture(self, position: int, allocate: Allocate) -> list[int] | None:
         """New references to the state at `position`, which is now or within the reserved step."""
         return []
+
+    def snapshot_size(self, position: int) -> int:
+        """How many units `capture` gives. The last ends at `position`, and the others with the pages before."""
+        return 0
 
     def release(self) -> None:
         for unit in self.units():
@@ -149,6 +153,9 @@ class StateSlot(Holding):
         self.table = state_table(self._source, self._stores)
         return [slot]
 
+    def snapshot_size(self, position: int) -> int:
+        return 1
+
     def units(self) -> list[int]:
         return [unit for unit in (self._snapshot, self._own) if unit is not None]
 
@@ -180,6 +187,9 @@ class WindowPages(Pages):
     def capture(self, position: int, allocate: Allocate) -> list[int] | None:
         pages = self.table[self._first_page(position) : -(-position // PAGE_TOKENS)]
         return [self.pool.retain(page) for page in pages]
+
+    def snapshot_size(self, position: int) -> int:
+        return count_pages(position) - self._first_page(position)
 
     def _first_page(self, position: int) -> int:
         return self._first_key(position) // PAGE_TOKENS

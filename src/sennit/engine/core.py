@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from sennit.cache.archive import Archive
 from sennit.engine.constraint import Constraint
 from sennit.engine.outputs import LogprobRow
 from sennit.engine.pacer import Pacer
@@ -14,11 +15,12 @@ from sennit.engine.speculation import Speculator
 from sennit.engine.steps import build_acceptance, build_step, count_gained
 from sennit.engine.taps import Courier
 from sennit.errors import DeadEndError, GenerationError
+from sennit.fingerprint import installation_fingerprint
 from sennit.load.loader import LoadedModel
 from sennit.program.step import OK, Status, StepResult
 from sennit.proposers import PromptLookup
 
-# With only connectors to wait for, new commands are still seen this often.
+# With only connectors or the disk to wait for, new commands are still seen this often.
 _BACKLOG_WAIT_SECONDS = 0.01
 
 
@@ -31,6 +33,7 @@ class Stats:
     num_steps: int
     num_prompt_tokens: int  # of the requests received
     num_cached_tokens: int  # those of them that came from the prefix cache
+    num_restored_tokens: int  # that were read into it from prefix_cache_dir
     num_computed_tokens: int  # that went through the model, apart from rejected drafts
     num_generated_tokens: int
     num_drafted_tokens: int  # that were verified
@@ -70,8 +73,20 @@ class EngineCore:
     def __init__(self, model: LoadedModel) -> None:
         options = model.options
         self.model = model
+        self.archive = None
+        if options.prefix_cache_dir is not None:
+            self.archive = model.cache.backing = Archive(
+                model.cache,
+                str(options.prefix_cache_dir),
+                int(options.prefix_cache_disk),
+                installation_fingerprint(),
+            )
         self.scheduler = Scheduler(
-            model.cache, model.provenance, options.max_num_seqs, prefix_caching=options.enable_prefix_caching
+            model.cache,
+            model.provenance,
+            options.max_num_seqs,
+            prefix_caching=options.enable_prefix_caching,
+            archive=self.archive,
         )
         self._executor, self._acceptance = model.executors["main"], model.executors.get("acceptance")
         self._num_steps = self._num_prompt_tokens = self._num_computed_tokens = self._num_generated_tokens = 0
@@ -110,6 +125,8 @@ class EngineCore:
         started = time.perf_counter()
         chunks = self._schedule(max_tokens or self.model.options.max_num_batched_tokens)
         if not chunks:
+            if self.archive is not None and self.archive.is_awaited:
+                return self.archive.wait(_BACKLOG_WAIT_SECONDS)
             courier = self._courier if self._courier.is_behind else self._array_courier
             return courier.wait(_BACKLOG_WAIT_SECONDS)
         step = build_step(chunks)
@@ -128,6 +145,13 @@ class EngineCore:
         finally:
             self.scheduler.forget(self.model.provenance)
 
+    def close(self) -> None:
+        """Finish saving the cache, and return its memory to the system."""
+        if self.archive is not None:
+            self.archive.close()
+        self.model.cache.release()
+        self.model.cache.backing = None  # a cycle would keep the pools until a collection
+
     def stats(self) -> Stats:
         scheduler, cache = self.scheduler, self.model.cache
         group_bytes: dict[str, int] = {}
@@ -140,6 +164,7 @@ class EngineCore:
             num_steps=self._num_steps,
             num_prompt_tokens=self._num_prompt_tokens,
             num_cached_tokens=scheduler.num_cached_tokens,
+            num_restored_tokens=self.archive.num_restored_tokens if self.archive else 0,
             num_computed_tokens=self._num_computed_tokens,
             num_generated_tokens=self._num_generated_tokens,
             num_drafted_tokens=self._speculator.num_drafted if self._speculator else 0,

@@ -4,6 +4,7 @@ from enum import Enum, auto
 from itertools import islice
 from typing import NamedTuple
 
+from sennit.cache.archive import Archive
 from sennit.cache.key import Provenance
 from sennit.cache.manager import MIN_SHARED_TOKENS, CacheManager, Lease, OptionalRows
 from sennit.cache.tree import common_length
@@ -37,7 +38,7 @@ class _Outcome(Enum):
 
     ADMITTED = auto()
     HELD = auto()  # by its connector
-    FOLLOWS = auto()  # another is computing its prefix
+    FOLLOWS = auto()  # another is computing its prefix, or that is on its way from the disk
     NO_ROOM = auto()
 
 
@@ -84,13 +85,20 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: CacheManager, provenance: Provenance, max_num_seqs: int, *, prefix_caching: bool
+        self,
+        cache: CacheManager,
+        provenance: Provenance,
+        max_num_seqs: int,
+        *,
+        prefix_caching: bool,
+        archive: Archive | None = None,
     ) -> None:
         self.cache = cache
         self.waiting = Queue()
         self.running: dict[Sequence, Lease] = {}  # oldest first
         self.num_preemptions = 0
         self.num_cached_tokens = 0
+        self._archive = archive
         self._provenance = provenance
         self._max_num_seqs = max_num_seqs
         self._free_seats: list[int] = []  # with the running sequences', all from 0 to the highest ever taken
@@ -107,6 +115,9 @@ class Scheduler:
 
     def schedule(self, max_tokens: int) -> list[Chunk]:
         """The next step. Sequences that wait for their connector sit it out."""
+        if self._archive is not None:
+            self._is_full &= not self._archive.is_awaited
+            self._archive.collect()
         chunks: list[Chunk] = []
         prefills: list[Sequence] = []
         for sequence, lease in self.running.copy().items():
@@ -142,7 +153,7 @@ class Scheduler:
         """Remove a sequence, running or waiting. What it computed stays cached."""
         request = sequence.request
         if sequence.lease is None:
-            self.waiting.remove(sequence)
+            self._end_wait(sequence)
         else:
             self._stop(sequence, keep=self._prefix_caching)
         self._is_full = False
@@ -164,6 +175,11 @@ class Scheduler:
             sequence.request.cache_key = sequence.request.key_under(
                 provenance, is_shared=self._prefix_caching
             )
+
+    def _end_wait(self, sequence: Sequence) -> None:
+        self.waiting.remove(sequence)
+        if self._archive is not None:
+            self._archive.end_wait(sequence)
 
     def _stop(self, sequence: Sequence, *, keep: bool) -> None:
         self.cache.close(self.running.pop(sequence), keep=keep)
@@ -280,11 +296,12 @@ class Scheduler:
         limit, end = _reusable(sequence), None
         while end is None and not sequence.needs_empty_cache:
             lease = self._open(sequence, limit)
-            if self._follows_another(sequence, lease.num_computed, limit):
+            follows = self._follows_another(sequence, lease.num_computed, limit)
+            if follows or self._fetch(sequence, lease, limit):
                 self.cache.close(lease, keep=False)
                 return _Outcome.FOLLOWS
             end = self._place(sequence, lease, max_tokens)
-            if end is None and not self.running:
+            if end is None and not self.running and not (self._archive and self._archive.restoring_bytes):
                 break
             if end is None and not self._displace_for(sequence, chunks):
                 return _Outcome.NO_ROOM
@@ -295,7 +312,7 @@ class Scheduler:
             lease.is_private = sequence.needs_empty_cache
             end = self._place(sequence, lease, max_tokens)
             assert end is not None
-        self.waiting.remove(sequence)
+        self._end_wait(sequence)
         self._begin(sequence, lease)
         chunks.append(_chunk(sequence, lease, end, is_first=True))
         return _Outcome.ADMITTED
@@ -304,15 +321,23 @@ class Scheduler:
         asked = OptionalRows() if sequence.stream is None else sequence.stream.remaining()
         return self.cache.open(sequence.tokens, sequence.request.cache_key, limit, asked)
 
+    def _fetch(self, sequence: Sequence, lease: Lease, limit: int) -> bool:
+        """Whether to wait for the disk. That has no hidden states, so a sequence that wants them never does."""
+        if self._archive is None or sequence.stream is not None:
+            return False
+        forks = sequence.request.prompt.boundaries[:1]
+        return self._archive.fetch(sequence, lease, limit, has_room=self._has_room(lease), forks=forks)
+
+    def _has_room(self, lease: Lease) -> bool:
+        return len(self.running) < self._max_num_seqs and self.cache.could_fit(
+            lease, self.running.values(), len(lease.tokens)
+        )
+
     def _place(self, sequence: Sequence, lease: Lease, max_tokens: int) -> int | None:
         """Reserve a first chunk and return its end, or else close the lease."""
         length = len(sequence.tokens)
         end = min(length, lease.num_computed + min(max_tokens, sequence.request.max_chunk_tokens))
-        if (
-            len(self.running) < self._max_num_seqs
-            and self.cache.could_fit(lease, self.running.values(), length)
-            and self.cache.reserve(lease, end, length)
-        ):
+        if self._has_room(lease) and self.cache.reserve(lease, end, length):
             return end
         self.cache.close(lease, keep=False)
         return None

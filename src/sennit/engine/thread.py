@@ -26,6 +26,7 @@ class EngineThread:
         """Have `command` run between two steps."""
         if self._process != os.getpid() and self._core is not None:
             # A fork leaves the thread behind, perhaps mid-step, and the requests are the parent's.
+            self._core.model.cache.backing = None  # its threads are gone too, and may have held locks
             self._core.model.cache.reset()
             self._start(type(self._core)(self._core.model))
         future: Future[Value] = Future()
@@ -72,7 +73,7 @@ class EngineThread:
         for sequence in (*core.scheduler.running, *core.scheduler.waiting):
             if sequence.request.num_unfinished:
                 sequence.request.fail(self.failure)
-        core.model.cache.release()  # a caller may still hold a request, and through it the pools
+        core.close()  # a caller may still hold a request, and through it the pools
         while not commands.empty():
             if (entry := commands.get()) is not None:
                 entry[1].set_exception(self.failure)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+from sennit.cache.folder import prepare_folder
 from sennit.checkpoint import Checkpoint, Config, TensorSource
 from sennit.checkpoint.quantized import SavedQuantization
 from sennit.errors import CheckpointError, InvalidArgumentError
@@ -23,6 +24,8 @@ def open_and_load(
         from sennit.text.template import given_template  # plain prompts don't pay for importing Jinja
 
         chat_template = given_template(options.chat_template)
+    if options.prefix_cache_dir is not None:
+        prepare_folder(str(options.prefix_cache_dir))
     checkpoint = Checkpoint.open(model, revision=options.revision)
     stored = {}
     if options.load_format != "dummy":

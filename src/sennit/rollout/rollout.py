@@ -134,8 +134,9 @@ class Rollout:
 
 
 def parse_options(options: dict[str, Any]) -> EngineOptions:
-    if options.get("speculation"):
-        raise check.refuse("speculation", options["speculation"], "none in a rollout; leave it out")
+    for name in ("speculation", "prefix_cache_dir"):
+        if options.get(name):
+            raise check.refuse(name, options[name], "none in a rollout; leave it out")
     return EngineOptions.parse(**{"max_num_seqs": MAX_STEP_TOKENS, **options, "speculation": False})
 
 
