@@ -65,7 +65,7 @@ def describe(
     model: str | os.PathLike[str], sequence_length: int | None = None, **options: Any
 ) -> dict[str, Any]:
     """Sizes are in bytes. Those per token and per sequence hold at `sequence_length`, or the full context."""
-    parsed = EngineOptions.parse(**options)
+    parsed = EngineOptions.parse(**options | {"adapter": None})  # merging needs the tensors
     with tempfile.TemporaryDirectory(prefix="sennit-headers-") as scratch:
         checkpoint = Checkpoint.open_headers(model, Path(scratch), revision=parsed.revision)
         refuse_rounding_again(checkpoint, parsed)

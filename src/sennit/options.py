@@ -86,12 +86,15 @@ class EngineOptions:
     chat_template: str | os.PathLike[str] | None = _option(  # noqa: RUF009
         None, str, "A Jinja file, or a template's text, to use instead of the model's."
     )
+    adapter: str | os.PathLike[str] | None = _option(  # noqa: RUF009
+        None, str, "A PEFT LoRA folder, to merge into the weights at load.", decides_bits=True
+    )
     threads: int | None = _option(None, int, "By default, one per usable physical core.")
     max_num_seqs: int = _option(64, int, "The most sequences in one step.")
     max_num_batched_tokens: int = _option(512, int, "The most tokens in one step.")
     max_step_seconds: float | None = _option(None, float, "Bounds a prefill step while others decode.")
     enable_prefix_caching: bool = _option(True, bool, "Reuse computed prefixes.")
-    prefix_cache_dir: str | os.PathLike[str] | None = _option(
+    prefix_cache_dir: str | os.PathLike[str] | None = _option(  # noqa: RUF009
         None, str, "A folder in which computed prefixes outlive eviction and restarts."
     )
     prefix_cache_disk: int | str = _option(
@@ -136,6 +139,10 @@ class EngineOptions:
             raise check.refuse("revision", self.revision, "a branch, a tag or a commit")
         if not isinstance(self.chat_template, str | os.PathLike | None):
             raise check.refuse("chat_template", self.chat_template, "a Jinja file, or a template's text")
+        if self.adapter is not None:
+            self.adapter = _parse_folder("adapter", self.adapter)
+            if self.load_format == "dummy":
+                raise check.refuse("adapter", self.adapter, "none with random weights; leave it out")
         check.flag("keep_quantized", self.keep_quantized)
         if self.threads is not None:
             self.threads = check.integer("threads", self.threads, 1, MAX_THREADS)

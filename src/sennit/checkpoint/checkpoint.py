@@ -1,6 +1,5 @@
 """From a model's name to the reader for its files."""
 
-import hashlib
 import os
 from collections import Counter
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 from sennit.checkpoint import hub
 from sennit.checkpoint.config import Config
+from sennit.checkpoint.files import files_identity
 from sennit.checkpoint.folders import ExportReader, SafetensorsReader, SavedReader, list_folder, open_folder
 from sennit.checkpoint.reader import Reader, TensorEntry
 from sennit.checkpoint.tensor import TensorSource
@@ -90,12 +90,7 @@ class Checkpoint:
         return next((name for name, _ in sizes.most_common(1)), None)
 
     def identity(self) -> str:
-        """Names the files as they are now, without reading them. A copy has another name, and so has an edit."""
-        digest = hashlib.sha256()
-        for path in filter(Path.is_file, self.files()):
-            status = path.stat()
-            digest.update(f"{path.name!a} {status.st_ino} {status.st_size} {status.st_ctime_ns}\n".encode())
-        return digest.hexdigest()
+        return files_identity(self.files())
 
 
 def _find(model: str | os.PathLike[str], revision: str | None) -> tuple[str, Path | None]:

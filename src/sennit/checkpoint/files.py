@@ -1,7 +1,9 @@
 """Text and JSON files, however an editor saved them."""
 
+import hashlib
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -66,6 +68,15 @@ def _parse_json(path: Path) -> Any:
         raise CheckpointError(
             f"{path} is not valid JSON: {one_line(error)}. Correct it or download it again."
         ) from error
+
+
+def files_identity(paths: Iterable[Path]) -> str:
+    """Names the files as they are now, without reading them. A copy has another name, and so has an edit."""
+    digest = hashlib.sha256()
+    for path in filter(Path.is_file, paths):
+        status = path.stat()
+        digest.update(f"{path.name!a} {status.st_ino} {status.st_size} {status.st_ctime_ns}\n".encode())
+    return digest.hexdigest()
 
 
 def cache_folder() -> Path:

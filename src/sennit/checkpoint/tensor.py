@@ -56,13 +56,21 @@ class TensorSource:
         array = as_numpy(value)
         dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         rows = np.atleast_1d(array)
-        width = math.prod(rows.shape[1:])
+        return cls.of_rows(
+            array.shape, dtype, lambda start, stop: np.ascontiguousarray(rows[start:stop], dtype)
+        )
+
+    @classmethod
+    def of_rows(
+        cls, shape: tuple[int, ...], dtype: np.dtype[Any], rows: Callable[[int, int], NDArray[Any]]
+    ) -> "TensorSource":
+        """`rows` gives those from a start to a stop, each time that any part of them is read."""
+        width = math.prod(shape[1:])
 
         def fetch(first: int, count: int) -> NDArray[Any]:
-            block = np.ascontiguousarray(rows[first // width : -(-(first + count) // width)], dtype)
-            return block.reshape(-1)[first % width :][:count]
+            return rows(first // width, -(-(first + count) // width)).reshape(-1)[first % width :][:count]
 
-        return cls(array.shape, dtype, fetch)
+        return cls(shape, dtype, fetch)
 
     @classmethod
     def join(cls, parts: Sequence["TensorSource"]) -> "TensorSource":
@@ -131,15 +139,15 @@ class TensorSource:
 
     def take_rows(self, indices: Sequence[int] | NDArray[Any]) -> "TensorSource":
         """These rows, in this order. Reading some reads all between them, so they should move only a little."""
-        order, width = np.asarray(indices), math.prod(self.shape[1:])
+        order = np.asarray(indices)
 
-        def fetch(first: int, count: int) -> NDArray[Any]:
-            wanted = order[first // width : -(-(first + count) // width)]
+        def rows(start: int, stop: int) -> NDArray[Any]:
+            wanted = order[start:stop]
             low = int(wanted.min())
-            rows: NDArray[Any] = self.read(low, int(wanted.max()) + 1)[wanted - low]
-            return rows.reshape(-1)[first % width :][:count]
+            taken: NDArray[Any] = self.read(low, int(wanted.max()) + 1)[wanted - low]
+            return taken
 
-        return TensorSource((len(order), *self.shape[1:]), self.dtype, fetch)
+        return TensorSource.of_rows((len(order), *self.shape[1:]), self.dtype, rows)
 
     def select(self, index: int) -> "TensorSource":
         """One row, without the first axis."""

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 from sennit import machine
 from sennit.checkpoint import Checkpoint
+from sennit.checkpoint.adapter import adapter_files
 from sennit.engine.engine import Engine
 from sennit.errors import InvalidArgumentError, SennitError
 from sennit.fingerprint import build_fingerprint
@@ -23,7 +24,7 @@ from sennit.version import __version__
 FORMAT_VERSION = 1
 # The settings that name the build. A job may go on under another, which its manifest then records.
 _BUILD_KEYS = ("sennit", "fingerprint")
-_DIGESTS = {"model": "another model", "input": "another input"}
+_DIGESTS = {"model": "another model", "adapter": "another adapter", "input": "another input"}
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,13 @@ def engine_settings(engine: Engine, model: str, options: Mapping[str, Any]) -> d
     if options.get("chat_template") is not None:  # its text counts, wherever the file lies
         source = engine.intake.need_tokenizer("chat_template").chat_template or ""
         chosen["chat_template"] = hashlib.sha256(source.encode()).hexdigest()
+    if adapter := EngineOptions.parse(**options).adapter:
+        chosen["adapter"] = _files_digest(adapter_files(Path(adapter)), Path(adapter))
+    checkpoint = Checkpoint.open(model, revision=options.get("revision"))
     return {
         "sennit": __version__,
         "fingerprint": build_fingerprint(),
-        "model": _model_digest(Checkpoint.open(model, revision=options.get("revision"))),
+        "model": _files_digest(checkpoint.files(), checkpoint.folder),
         **chosen,
         "dtype": engine.dtype,
         "isa": machine.isa(),
@@ -159,14 +163,14 @@ class ManifestFile:
         )
 
 
-def _model_digest(checkpoint: Checkpoint) -> str:
+def _files_digest(paths: list[Path], folder: Path) -> str:
     """Of the files' contents, so that a model may move, and one that was trained further is another."""
     digest = hashlib.sha256()
-    for path in checkpoint.files():
+    for path in paths:
         target = path.resolve()
         with target.open("rb") as file:
             is_gguf = file.read(4) == b"GGUF"  # such a file loads under any name
-        name = "gguf" if is_gguf else path.relative_to(checkpoint.folder).as_posix()
+        name = "gguf" if is_gguf else path.relative_to(folder).as_posix()
         if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
             content = target.name  # the hub's cache names a large file by its SHA-256
         else:

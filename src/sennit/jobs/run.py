@@ -14,6 +14,7 @@ from sennit.jobs.manifest import Manifest, ManifestFile, engine_settings
 from sennit.jobs.prompting import Prompting
 from sennit.jobs.readers import Input, Row
 from sennit.jobs.worker import Outcome, Task, load_pinned, locate, run_rows, window_rows
+from sennit.options import EngineOptions
 
 MISSING, DONE, FAILED = range(3)  # a row's state
 
@@ -54,6 +55,12 @@ class Job:
     def settings(self, engine: Engine) -> dict[str, Any]:
         own = self.task.settings(engine) | self.prompting.settings()
         return own | engine_settings(engine, self.model, self.options)
+
+    def located(self) -> "Job":
+        """With paths that hold in a worker whose current folder is another."""
+        parsed = EngineOptions.parse(**self.options)
+        folders = {name: path for name in ("adapter", "prefix_cache_dir") if (path := getattr(parsed, name))}
+        return replace(self, model=locate(self.model), options={**self.options, **folders})
 
 
 class Engines(Protocol):
@@ -105,7 +112,7 @@ def run_job(
         manifest = manifest_file.read() if output.has_rows() else None
         stack.callback(engines.close)
         isa = os.environ.get("SENNIT_ISA") or (manifest.settings.get("isa") if manifest else None)
-        settings = engines.start(replace(job, model=locate(job.model)), isa) | {"input": source.survey.digest}
+        settings = engines.start(job.located(), isa) | {"input": source.survey.digest}
         if manifest is None:
             manifest_file.write(manifest := Manifest(job.model, settings))
         manifest.check(settings, str(output.rows_path), "run it as before, delete it, or change --out")

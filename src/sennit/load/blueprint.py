@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol
 
 from sennit.cache.manager import sequence_bytes, sufficient_budget
@@ -15,7 +16,9 @@ from sennit.checkpoint.pooling import Pooling
 from sennit.checkpoint.quantized import SavedQuantization
 from sennit.checkpoint.tensor import QuantizedSource
 from sennit.errors import InvalidArgumentError
+from sennit.load.merging import merge_adapter
 from sennit.models import open_model
+from sennit.models.decoder import Decoder
 from sennit.models.encoder import ENCODERS, Encoder
 from sennit.options import EngineOptions
 from sennit.program.buffers import CacheSlice
@@ -125,6 +128,10 @@ class Blueprint:
             self.tensors, precision = dict(stored), _saved_precision(saved, options)
         else:
             self.tensors = self.model.canonical(stored)
+            if options.adapter is not None:
+                assert isinstance(self.model, Decoder | Encoder)  # an export has been refused
+                widen = options.dtype != "auto"
+                self.tensors = merge_adapter(self.model, self.tensors, Path(options.adapter), widen=widen)
             is_export = isinstance(config, ExportConfig)
             if options.quantization and not is_export:
                 _refuse_blocks(self.tensors, options.quantization)

@@ -23,7 +23,9 @@ from sennit.errors import SennitError
 from sennit.fingerprint import build_fingerprint
 from sennit.load.blueprint import Blueprint
 from sennit.load.loader import prepare
+from sennit.load.merging import weights_identity
 from sennit.load.progress import show_progress
+from sennit.models.decoder import HEAD
 from sennit.options import EngineOptions
 
 MIN_WEIGHTS = 500_000_000  # a smaller model is quantized in a few seconds
@@ -50,7 +52,7 @@ class KeptWeights:
         # Calibration runs the model, so all that decides a token's bits may decide a code.
         key = (
             FORMAT_VERSION,
-            checkpoint.identity(),
+            weights_identity(checkpoint, options),
             options.deciding(),
             weights.backend.name,
             build_fingerprint(),
@@ -62,7 +64,8 @@ class KeptWeights:
         return cls(folder, saved, weights.shapes, weights.num_bytes)
 
     def config(self, original: Config) -> Config:
-        return Config({**original.raw, "quantization_config": self.saved.as_section()})
+        untied = {"tie_word_embeddings": False} if HEAD in self.shapes else {}  # an adapter may part the two
+        return Config({**original.raw, **untied, "quantization_config": self.saved.as_section()})
 
     def read(self) -> dict[str, TensorSource] | None:
         """None if the entry is absent or damaged."""

@@ -4,13 +4,16 @@ import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 from sennit.cache.folder import prepare_folder
 from sennit.checkpoint import Checkpoint, Config, TensorSource
+from sennit.checkpoint.adapter import Adapter
 from sennit.checkpoint.quantized import SavedQuantization
 from sennit.errors import CheckpointError, InvalidArgumentError
 from sennit.load.kept import KeptWeights
 from sennit.load.loader import LoadedModel, design, load_model
+from sennit.load.merging import require_floats, weights_identity
 from sennit.load.progress import show_progress
 from sennit.options import EngineOptions
 from sennit.text import Tokenizer
@@ -26,7 +29,11 @@ def open_and_load(
         chat_template = given_template(options.chat_template)
     if options.prefix_cache_dir is not None:
         prepare_folder(str(options.prefix_cache_dir))
+    if options.adapter is not None:
+        Adapter(Path(options.adapter))  # a bad one is refused before a long download
     checkpoint = Checkpoint.open(model, revision=options.revision)
+    if options.adapter is not None:
+        require_floats(checkpoint)
     stored = {}
     if options.load_format != "dummy":
         refuse_rounding_again(checkpoint, options)
@@ -53,7 +60,7 @@ def _load(
     checkpoint: Checkpoint, config: Config, stored: Mapping[str, TensorSource], options: EngineOptions
 ) -> LoadedModel:
     with show_progress("Loading") as on_progress:
-        return load_model(config, stored, options, checkpoint.identity(), on_progress)
+        return load_model(config, stored, options, weights_identity(checkpoint, options), on_progress)
 
 
 def _load_kept(

@@ -29,7 +29,7 @@ _WRAPPERS = re.compile(r"^(model\.|language_model\.)*")
 # Parts that text generation doesn't use.
 _UNUSED = re.compile(r"^(mtp|visual|vision_tower|vision_model|multi_modal_projector)\.|rotary_emb\.inv_freq$")
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _COMPARED_ROWS = 1024
 
 
@@ -128,11 +128,11 @@ class Decoder(ABC):
                     raise CheckpointError(
                         f"the weights hold {name!r} twice, the second time as {stored_name!r}"
                     )
-        if self.is_tied and _HEAD in tensors:
-            head = tensors.pop(_HEAD)
-            if tensors.setdefault(_EMBEDDING, head) is not head and not _are_equal(tensors[_EMBEDDING], head):
+        if self.is_tied and HEAD in tensors:
+            head = tensors.pop(HEAD)
+            if tensors.setdefault(EMBEDDING, head) is not head and not _are_equal(tensors[EMBEDDING], head):
                 raise CheckpointError(
-                    f"tie_word_embeddings is true but {_HEAD!r} differs from the embedding; set it to false"
+                    f"tie_word_embeddings is true but {HEAD!r} differs from the embedding; set it to false"
                 )
         return tensors
 
