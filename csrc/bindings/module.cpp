@@ -35,7 +35,10 @@ NB_MODULE(_native, module) {
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("relu", Activation::kRelu)
-      .value("tanh", Activation::kTanh);
+      .value("tanh", Activation::kTanh)
+      .value("relu2", Activation::kRelu2)
+      .value("clamped_gate", Activation::kClampedGate)
+      .value("clamped_up", Activation::kClampedUp);
 
   nb::class_<Kernels>(module, "Kernels")
       .def_ro("name", &Kernels::name)

@@ -95,6 +95,14 @@ void bind_plan(nb::module_& module) {
   plan.def(nb::init<const Kernels&, int>(), "kernels"_a, "max_tokens"_a)
       .def("__len__", &Plan::size)
       .def("set_condition", &Plan::set_condition, "point"_a.none())
+      .def(
+          "begin_tail",
+          [](HeldPlan& self, const std::vector<Array>& carried) {
+            std::vector<Tensor> tensors;
+            for (const Array& rows : carried) tensors.push_back(self.hold(rows));
+            self.begin_tail(std::move(tensors));
+          },
+          "carried"_a)
       .def("begin_head", &Plan::begin_head, "max_outputs"_a)
       .def("set_profiling", &Plan::set_profiling, "on"_a)
       .def("seconds", &Plan::seconds)
@@ -128,12 +136,13 @@ void bind_plan(nb::module_& module) {
       plan, "norm", "x"_a, "out"_a, "weight"_a.none(), "bias"_a.none(), "width"_a, "epsilon"_a,
       "center"_a = false, "gate"_a = none, "gate_activation"_a = no_activation, "gate_first"_a = false,
       "accumulate"_a = false);
-  def_op<Map, A, A, Activation, float, float, Maybe, bool>(
+  def_op<Map, A, A, Activation, float, float, Maybe, bool, Maybe>(
       plan, "map", "x"_a, "out"_a, "activation"_a = no_activation, "input_scale"_a = 1.0, "scale"_a = 1.0,
-      "factor"_a = none, "accumulate"_a = false);
+      "factor"_a = none, "accumulate"_a = false, "weight"_a = none);
   def_op<AddSquares, A, A>(plan, "add_squares", "x"_a, "out"_a);
   def_op<RotaryTable, A, A, float>(plan, "rotary_table", "frequencies"_a, "out"_a, "scale"_a = 1.0);
-  def_op<TemperatureTable, A, float, float>(plan, "temperature_table", "out"_a, "period"_a, "scale"_a);
+  def_op<TemperatureTable, A, float, float, int>(plan, "temperature_table", "out"_a, "period"_a, "scale"_a,
+                                                 "shift"_a = 1);
   def_op<Rotate, A, A, int, bool>(plan, "rotate", "x"_a, "table"_a, "head_dim"_a, "interleaved"_a = false);
   def_op<WriteCache, A, Maybe, Maybe, PageLayout, int>(plan, "write_cache", "keys"_a, "values"_a.none(),
                                                        "pages"_a.none(), "layout"_a, "track"_a);
@@ -151,10 +160,10 @@ void bind_plan(nb::module_& module) {
   def_op<MambaScan, A, A, A, A, A, A, int, int, A, A, A, float, float>(
       plan, "mamba_scan", "x"_a, "b"_a, "c"_a, "dt"_a, "out"_a, "states"_a, "track"_a, "groups"_a, "a_log"_a,
       "dt_bias"_a, "skip"_a, "min_step"_a, "max_step"_a);
-  def_op<Route, A, A, A, A, A, A, bool, bool, float, Maybe, int, int, bool>(
+  def_op<Route, A, A, A, A, A, A, bool, bool, float, Maybe, int, int, bool, int, float, Maybe>(
       plan, "route", "logits"_a, "x"_a, "sorted"_a, "offsets"_a, "places"_a, "weights"_a, "sigmoid"_a = false,
       "renormalize"_a = false, "scale"_a = 1.0, "bias"_a = none, "groups"_a = 1, "top_groups"_a = 1,
-      "weigh_inputs"_a = false);
+      "weigh_inputs"_a = false, "group_experts"_a = 2, "epsilon"_a = 1e-20, "expert_scales"_a = none);
   def_op<Combine, A, A, Maybe, A, float>(plan, "combine", "sorted"_a, "places"_a, "weights"_a.none(), "out"_a,
                                          "scale"_a = 1.0);
   def_op<StoreRows, A, A, int>(plan, "store_rows", "x"_a, "pages"_a, "point"_a);

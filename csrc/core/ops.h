@@ -55,7 +55,7 @@ struct Linear {
   Tensor x;
   Matrix matrix;
   Tensor out;
-  Tensor bias;  // [2, outputs] if gated
+  Tensor bias;  // a row has every group's outputs, and a gated matrix has two rows
   Activation activation;
   float scale;
   bool accumulate;
@@ -80,7 +80,8 @@ struct Norm {
   bool accumulate;
 };
 
-// out (+)= scale * activation(input_scale * x) * factor. A factor with one column applies to the whole row.
+// out (+)= scale * activation(input_scale * x) * factor * weight. Each column of the factor applies to an
+// equal run of x's. The weight is one row.
 struct Map {
   Tensor x;
   Tensor out;
@@ -89,6 +90,7 @@ struct Map {
   float scale;
   Tensor factor;
   bool accumulate;
+  Tensor weight;
 };
 
 // Adds the square of every row of x to the one row of `out`, in order.
@@ -104,11 +106,12 @@ struct RotaryTable {
   float scale;
 };
 
-// out[row] = 1 + scale * log(1 + floor((position + 1) / period)), Llama 4's factor on queries.
+// out[row] = 1 + scale * log(1 + floor((position + shift) / period)), a factor on queries.
 struct TemperatureTable {
   Tensor out;
   float period;
   float scale;
+  int shift;
 };
 
 // Rotates the first table.columns channels of each head in place.
@@ -215,6 +218,9 @@ struct Route {
   int groups;
   int top_groups;
   bool weigh_inputs;
+  int group_experts;     // a group is as good as this many of its best experts together
+  float epsilon;         // added to the sum that renormalizes
+  Tensor expert_scales;  // a last factor on each expert's weight
 };
 
 // out += scale * the sum over choices of weight * sorted[place]

@@ -93,6 +93,19 @@ struct Window {
   }
 };
 
-enum class Activation : uint8_t { kNone, kSilu, kSigmoid, kGelu, kGeluTanh, kRelu, kTanh };
+// The last two are the halves of gpt-oss's SwiGLU. A gated matrix with the first applies the second to its up
+// half.
+enum class Activation : uint8_t {
+  kNone,
+  kSilu,
+  kSigmoid,
+  kGelu,
+  kGeluTanh,
+  kRelu,
+  kTanh,
+  kRelu2,
+  kClampedGate,
+  kClampedUp
+};
 
 }  // namespace sennit

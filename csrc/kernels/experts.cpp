@@ -17,7 +17,7 @@ int take_best(const float* values, bool* taken, int count) {
   return best;
 }
 
-// Rules out the experts of all but the best groups. A group is as good as its two best experts together.
+// Rules out the experts of all but the best groups.
 void limit_groups(const Route& op, const float* ranks, bool* taken, Scratch scratch) {
   const int size = op.logits.columns / op.groups;
   float* sums = scratch.take<float>(op.groups);
@@ -25,7 +25,7 @@ void limit_groups(const Route& op, const float* ranks, bool* taken, Scratch scra
   for (int group = 0; group < op.groups; ++group) {
     sums[group] = 0;
     kept[group] = false;
-    for (int i = 0; i < least(2, size); ++i)
+    for (int i = 0; i < least(op.group_experts, size); ++i)
       sums[group] += ranks[group * size + take_best(ranks + group * size, taken + group * size, size)];
   }
   for (int i = 0; i < op.top_groups; ++i) take_best(sums, kept, op.groups);
@@ -56,10 +56,13 @@ void choose(const Route& op, int row, Scratch scratch) {
   if (op.top_groups < op.groups) limit_groups(op, ranks, taken, scratch);
 
   int32_t* chosen = op.places.row<int32_t>(row);
-  float total = 1e-20f;
+  float total = op.epsilon;
   for (int i = 0; i < top_k; ++i) total += scores[chosen[i] = take_best(ranks, taken, experts)];
   if (!op.renormalize) total = op.sigmoid ? 1 : sum_lanes(sum);
-  for (int i = 0; i < top_k; ++i) op.weights.row<float>(row)[i] = scores[chosen[i]] / total * op.scale;
+  for (int i = 0; i < top_k; ++i) {
+    const float scale = op.expert_scales ? op.scale * op.expert_scales.row<float>(0)[chosen[i]] : op.scale;
+    op.weights.row<float>(row)[i] = scores[chosen[i]] / total * scale;
+  }
 }
 
 // A counting sort, which turns each choice of an expert into a row of that expert's run.

@@ -28,7 +28,7 @@ struct Block {
 
 // Applies bias, activation, gate and residual to a tile's sums.
 template <bool kGated>
-SENNIT_INLINE void finish(const Linear& op, const float* sums, int rows, Byte* out, int first_output,
+SENNIT_INLINE void finish(const Linear& op, const float* sums, int rows, Byte* out, int64_t first_bias,
                           int width) {
   const Activation activation = op.activation;
   const DType dtype = op.out.dtype;
@@ -38,12 +38,15 @@ SENNIT_INLINE void finish(const Linear& op, const float* sums, int rows, Byte* o
   for_vectors(
       width, SENNIT_VECTOR(column, count) {
         Vec bias{}, up_bias{};
-        if (op.bias) bias = load_floats(op.bias.row<float>(0), first_output + column, count);
-        if (op.bias && kGated) up_bias = load_floats(op.bias.row<float>(1), first_output + column, count);
+        if (op.bias) bias = load_floats(op.bias.row<float>(0), first_bias + column, count);
+        if (op.bias && kGated) up_bias = load_floats(op.bias.row<float>(1), first_bias + column, count);
         for (int row = 0; row < rows; ++row) {
           const float* sum = sums + row * kPanel + column;
           Vec value = activate(activation, load(sum) + bias) * scale;
-          if (kGated) value *= load(sum + kHalfPanel) + up_bias;
+          if (kGated) {
+            const Vec up = load(sum + kHalfPanel) + up_bias;
+            value *= activation == Activation::kClampedGate ? activate(Activation::kClampedUp, up) : up;
+          }
           if (multiply) value *= load_as(out + row * stride, dtype, column, count);
           if (accumulate) value += load_as(out + row * stride, dtype, column, count);
           store_as(out + row * stride, dtype, column, value, count);
@@ -69,6 +72,7 @@ class Target {
       : op_(op),
         first_output_(panel * op.matrix.panel_outputs()),
         width_(least(op.matrix.panel_outputs(), op.matrix.outputs - first_output_)),
+        first_bias_(int64_t{block.group} * op.matrix.outputs + first_output_),
         out_(op.out.row(block.first_row) +
              (int64_t{block.group} * op.out_step + first_output_) * size_of(op.out.dtype)) {}
 
@@ -81,13 +85,14 @@ class Target {
 
   void write(int first, int rows, const float* sums) const {
     Byte* out = out_ + first * op_.out.stride;
-    op_.matrix.gated ? finish<true>(op_, sums, rows, out, first_output_, width_)
-                     : finish<false>(op_, sums, rows, out, first_output_, width_);
+    op_.matrix.gated ? finish<true>(op_, sums, rows, out, first_bias_, width_)
+                     : finish<false>(op_, sums, rows, out, first_bias_, width_);
   }
 
  private:
   const Linear& op_;
   int first_output_, width_;
+  int64_t first_bias_;
   Byte* out_;
 };
 

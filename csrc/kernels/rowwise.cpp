@@ -44,15 +44,20 @@ void run(const Norm& op, const Step& step, Team& team) {
 }
 
 void run(const Map& op, const Step& step, Team& team) {
-  team.split(step.num_rows, op.x.columns, [op](int64_t row) {
+  const bool is_spread = op.factor && op.factor.columns < op.x.columns;
+  const int64_t runs = is_spread ? op.factor.columns : 1, width = op.x.columns / runs;
+  team.split(step.num_rows * runs, width, [=](int64_t item) {
+    const int64_t row = is_spread ? item / runs : item, run = item - row * runs;
     for_vectors(
-        op.x.columns, SENNIT_VECTOR(column, count) {
+        width, SENNIT_VECTOR(offset, count) {
+          const int64_t column = run * width + offset;
           const Vec x = load_as(op.x.row(row), op.x.dtype, column, count);
           Vec value = activate(op.activation, x * op.input_scale) * op.scale;
           if (op.factor) {
             const float* factor = op.factor.row<float>(row);
-            value *= op.factor.columns == 1 ? splat(*factor) : load_floats(factor, column, count);
+            value *= is_spread ? splat(factor[run]) : load_floats(factor, column, count);
           }
+          if (op.weight) value *= load_floats(op.weight.row<float>(0), column, count);
           if (op.accumulate) value += load_as(op.out.row(row), op.out.dtype, column, count);
           store_as(op.out.row(row), op.out.dtype, column, value, count);
         });
@@ -87,7 +92,7 @@ void run(const RotaryTable& op, const Step& step, Team& team) {
 
 void run(const TemperatureTable& op, const Step& step, Team& team) {
   team.split(step.num_rows, 1, [&](int64_t row) {
-    const double periods = __builtin_floorf(float(step.positions[row] + 1) / op.period);
+    const double periods = __builtin_floorf(float(step.positions[row] + op.shift) / op.period);
     *op.out.row<float>(row) = 1 + op.scale * float(__builtin_log1p(periods));
   });
 }

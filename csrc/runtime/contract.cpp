@@ -33,6 +33,13 @@ void require_place(const Op& op, int64_t rows) {
 
 }  // namespace
 
+void Contract::begin_tail(const std::vector<Tensor>& carried) {
+  require(!in_tail_ && !in_head_, "a plan has one tail, before its head");
+  for (const Tensor& rows : carried) require_rows("a carried buffer", rows, rows.columns);
+  route_ = {};  // its tables are for other rows
+  in_tail_ = true;
+}
+
 void Contract::begin_head(int max_outputs) {
   require(max_outputs > 0 && !in_head_, "a plan has one head, for at least one output");
   max_rows_ = max_outputs;
@@ -41,6 +48,11 @@ void Contract::begin_head(int max_outputs) {
 
 void Contract::require_body() const {
   require(!in_head_, "this op needs the step's tokens, so it can't be in the head");
+}
+
+void Contract::require_every_row() const {
+  require_body();
+  require(!in_tail_, "this op stores something of every row, so it can't be in the tail");
 }
 
 void Contract::require_rows(const char* name, const Tensor& tensor, int64_t columns) const {
@@ -86,7 +98,7 @@ void Contract::require_pages(const Tensor& pages, const PageLayout& layout, int 
 }
 
 void Contract::require_states(const Tensor& states, int64_t floats, int track, const Tensor& sources) {
-  require_body();
+  require_every_row();
   require(states.dtype == DType::kFloat32 && states.columns == floats && track >= 0,
           "states must be rows of ", floats, " floats on a track");
   require_optional_floats("sources", sources, 0, floats);
@@ -143,7 +155,7 @@ void Contract::add(const Linear& op) {
             "the rows of x have no room for the padded depth");
   }
   require_rows("out", op.out, int64_t{matrix.groups - 1} * op.out_step + matrix.outputs);
-  require_optional_floats("bias", op.bias, matrix.gated ? 2 : 1, matrix.outputs);
+  require_optional_floats("bias", op.bias, matrix.gated ? 2 : 1, int64_t{matrix.groups} * matrix.outputs);
   if (!op.offsets) return;
   require(op.offsets.data == route_.offsets.data && matrix.groups == route_.logits.columns,
           "offsets must come from the latest routing op");
@@ -164,7 +176,9 @@ void Contract::add(const Norm& op) {
 void Contract::add(const Map& op) {
   require_rows("x", op.x, op.x.columns);
   require_rows("out", op.out, op.x.columns);
-  require_optional_floats("factor", op.factor, max_rows_, op.factor.columns == 1 ? 1 : op.x.columns);
+  const bool divides = op.factor.columns > 0 && op.x.columns % op.factor.columns == 0;
+  require_optional_floats("factor", op.factor, max_rows_, divides ? op.factor.columns : op.x.columns);
+  require_optional_floats("weight", op.weight, 1, op.x.columns);
 }
 
 void Contract::add(const AddSquares& op) {
@@ -191,6 +205,7 @@ void Contract::add(const Rotate& op) {
 }
 
 void Contract::add(const WriteCache& op) {
+  require_every_row();
   require_pages(op.pages, op.layout, op.track, {.sliding = 1});
   require_rows("keys", op.keys, int64_t{op.layout.heads} * op.layout.key_dim);
   if (!op.layout.latent) require_rows("values", op.values, int64_t{op.layout.heads} * op.layout.value_dim);
@@ -268,6 +283,7 @@ void Contract::add(const Route& op) {
   require_shape("places", op.places, DType::kInt32, max_rows_, top_k);
   require_float32_rows("weights", op.weights, top_k);
   require_optional_floats("bias", op.bias, 1, experts);
+  require_optional_floats("expert_scales", op.expert_scales, 1, experts);
   route_ = op;
 }
 
@@ -287,7 +303,7 @@ void Contract::add(const StoreRows& op) {
 }
 
 void Contract::add(const GatherPicked& op) {
-  require_body();
+  require_every_row();
   require_shape("out", op.out, op.x.dtype, 0, op.x.columns);
   pickable_rows_ = least(pickable_rows_, op.x.rows);
   max_picked_ = least(max_picked_, op.out.rows);

@@ -15,6 +15,9 @@ class Contract {
   Contract(const Kernels& kernels, int max_rows)
       : kernels_(kernels), max_tokens_(max_rows), max_rows_(max_rows) {}
 
+  // Later ops of the body may run on only some of the step's rows.
+  void begin_tail(const std::vector<Tensor>& carried);
+
   // Later ops run on slices of at most this many outputs.
   void begin_head(int max_outputs);
 
@@ -24,6 +27,7 @@ class Contract {
 
   void check(const Step& step) const;
   bool needs_chunks() const { return !state_tracks_.empty(); }
+  int max_tokens() const { return max_tokens_; }
   int num_logits() const { return num_logits_; }
   int64_t workspace_bytes() const { return workspace_bytes_; }
 
@@ -56,6 +60,7 @@ class Contract {
   void require_bidirectional(const Attention& op);
   void require_states(const Tensor& states, int64_t floats, int track, const Tensor& sources = {});
   void require_body() const;
+  void require_every_row() const;
   void check_pages(const Sequence& sequence, int index) const;
   void check_bindings(const Sequence& sequence, int index) const;
   void check_states(const Sequence& sequence, int index) const;
@@ -63,6 +68,7 @@ class Contract {
   const Kernels& kernels_;
   int max_tokens_;
   int max_rows_;
+  bool in_tail_ = false;
   bool in_head_ = false;
   bool needs_whole_sequences_ = false;
   int num_embeddings_ = std::numeric_limits<int>::max();

@@ -45,6 +45,11 @@ PageLayout make_page_layout(const Kernels& kernels, DType dtype, int heads, int 
   return {dtype, heads, key_dim, value_dim, kernels.depth(dtype, key_dim), latent, quantized};
 }
 
+void Plan::begin_tail(std::vector<Tensor> carried) {
+  contract_.begin_tail(carried);
+  tail_.emplace(body_.size(), std::move(carried), contract_.max_tokens());
+}
+
 void Plan::begin_head(int max_outputs) {
   contract_.begin_head(max_outputs);
   max_outputs_ = max_outputs;
@@ -69,7 +74,14 @@ double Plan::run(ThreadPool& pool, Batch& batch, int stop) {
       if (timed) seconds_[index] += now() - before;
     };
     for (const Copy& copy : batch.copies()) run_copy(copy, team);
-    for (int i = 0; i < least(stop, body_.size()); ++i) call(body_[i], i, step);
+    const int end = least(stop, body_.size());
+    const int first_narrow = tail_ && step.num_taps == 0 ? least(end, tail_->first_op()) : end;
+    for (int i = 0; i < first_narrow; ++i) call(body_[i], i, step);
+    if (first_narrow < end && num_outputs > 0) {
+      const Step narrow = tail_->narrow(step, batch.outputs());
+      for (int i = first_narrow; i < end; ++i) call(body_[i], i, narrow);
+      tail_->widen();
+    }
     for (int first = 0; first < num_outputs; first += max_outputs_) {
       const Step slice{.num_rows = int(least(max_outputs_, num_outputs - first)),
                        .outputs = step.outputs + first,

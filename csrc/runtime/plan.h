@@ -11,6 +11,7 @@
 #include "runtime/contract.h"
 #include "runtime/isa.h"
 #include "runtime/memory.h"
+#include "runtime/tail.h"
 #include "runtime/thread_pool.h"
 
 namespace sennit {
@@ -33,6 +34,9 @@ class Plan {
 
   // Ops added from now on run only in steps that have a tap at `point`. Without a point, in all steps.
   void set_condition(std::optional<int> point) { condition_ = point; }
+
+  // The rest of the body runs only on the rows that outputs need, unless the step has a tap.
+  void begin_tail(std::vector<Tensor> carried);
 
   void begin_head(int max_outputs);
   int size() const { return body_.size() + head_.size(); }
@@ -61,6 +65,7 @@ class Plan {
   const Kernels& kernels_;
   Contract contract_;
   std::vector<Call> body_, head_;
+  std::optional<Tail> tail_;
   int max_outputs_ = 0;
   std::optional<int> condition_;
   std::vector<double> seconds_;

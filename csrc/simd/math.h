@@ -66,6 +66,9 @@ SENNIT_INLINE Vec activate(Activation activation, Vec x) {
     case Activation::kGeluTanh: return x * sigmoid(x * polynomial(x * x, 1.59576912f, 0.0713548163f));
     case Activation::kRelu: return max(Vec{}, x);
     case Activation::kTanh: return tanh(x);
+    case Activation::kRelu2: return max(Vec{}, x) * max(Vec{}, x);
+    case Activation::kClampedGate: return min(splat(7), x) * sigmoid(1.702f * min(splat(7), x));
+    case Activation::kClampedUp: return min(splat(7), max(splat(-7), x)) + 1.0f;
   }
   return x;
 }

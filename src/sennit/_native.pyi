@@ -47,6 +47,12 @@ class Activation(enum.Enum):
 
     tanh = 6
 
+    relu2 = 7
+
+    clamped_gate = 8
+
+    clamped_up = 9
+
 class Kernels:
     @property
     def name(self) -> str: ...
@@ -198,6 +204,9 @@ class Plan:
     def __init__(self, kernels: Kernels, max_tokens: int) -> None: ...
     def __len__(self) -> int: ...
     def set_condition(self, point: int | None) -> None: ...
+    def begin_tail(
+        self, carried: Sequence[Annotated[NDArray, dict(device="cpu", writable=False)]]
+    ) -> None: ...
     def begin_head(self, max_outputs: int) -> None: ...
     def set_profiling(self, on: bool) -> None: ...
     def seconds(self) -> list[float]: ...
@@ -274,6 +283,7 @@ class Plan:
         scale: float = 1.0,
         factor: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
         accumulate: bool = False,
+        weight: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
     ) -> None: ...
     def add_squares(
         self,
@@ -287,7 +297,11 @@ class Plan:
         scale: float = 1.0,
     ) -> None: ...
     def temperature_table(
-        self, out: Annotated[NDArray, dict(device="cpu", writable=False)], period: float, scale: float
+        self,
+        out: Annotated[NDArray, dict(device="cpu", writable=False)],
+        period: float,
+        scale: float,
+        shift: int = 1,
     ) -> None: ...
     def rotate(
         self,
@@ -383,6 +397,9 @@ class Plan:
         groups: int = 1,
         top_groups: int = 1,
         weigh_inputs: bool = False,
+        group_experts: int = 2,
+        epsilon: float = 1e-20,
+        expert_scales: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
     ) -> None: ...
     def combine(
         self,

@@ -28,6 +28,9 @@ ACTIVATIONS = {
     Activation.gelu_tanh: lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     Activation.relu: lambda x: np.maximum(x, 0),
     Activation.tanh: np.tanh,
+    Activation.relu2: lambda x: np.maximum(x, 0) ** 2,
+    Activation.clamped_gate: lambda x: np.minimum(x, 7) * _sigmoid(1.702 * np.minimum(x, 7)),
+    Activation.clamped_up: lambda x: np.clip(x, -7, 7) + 1,
 }
 
 

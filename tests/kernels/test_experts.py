@@ -32,17 +32,23 @@ class Routing:
     groups: int = 1
     top_groups: int = 1
     weigh_inputs: bool = False
+    group_experts: int = 2
+    epsilon: float = 1e-20
+    expert_scales: np.ndarray | None = None
 
     def twin(self, logits):
         """Each row's experts, best first, and their weights."""
         softmax = np.exp(logits - np.logaddexp.reduce(logits, 1, keepdims=True))
         scores = ACTIVATIONS[Activation.sigmoid](logits) if self.sigmoid else softmax
         ranks = (scores + (0 if self.bias is None else self.bias)).reshape(len(logits), self.groups, -1)
-        group_order = np.argsort(-np.sort(ranks)[..., -2:].sum(-1))
+        group_order = np.argsort(-np.sort(ranks)[..., -self.group_experts :].sum(-1))
         ranks[np.argsort(group_order) >= self.top_groups] = -np.inf
         chosen = np.argsort(-ranks.reshape(logits.shape), kind="stable")[:, :TOP_K]
         weights = np.take_along_axis(scores, chosen, 1)
-        return chosen, self.scale * weights / (weights.sum(1, keepdims=True) if self.renormalize else 1)
+        weights /= weights.sum(1, keepdims=True) + self.epsilon if self.renormalize else 1
+        return chosen, self.scale * weights * (
+            1 if self.expert_scales is None else self.expert_scales[chosen]
+        )
 
 
 BIAS = np.linspace(-0.3, 0.3, EXPERTS, dtype=np.float32)
@@ -52,6 +58,9 @@ ROUTINGS = {
     "weighed inputs": Routing(sigmoid=True, weigh_inputs=True),
     "biased": Routing(True, True, 2.5, BIAS),
     "grouped": Routing(True, True, 2.5, BIAS, groups=7, top_groups=2),
+    "grouped by the best": Routing(groups=7, top_groups=2, group_experts=1),
+    "damped": Routing(True, True, epsilon=0.5),
+    "scaled by expert": Routing(renormalize=True, expert_scales=1 + BIAS),
 }
 
 
@@ -121,6 +130,19 @@ def test_experts_and_their_sum_match_the_twin(kernels, dtype, rng, weighed):
     results = ACTIVATIONS[Activation.silu](gate) * up * (weights[..., None] if weighed else 1)
     assert_close(compute(slice(ROWS), 1), stream + 0.5 * results.sum(1), error=1e-5)
     assert_rows_are_independent(compute, ROWS)
+
+
+def test_each_expert_has_its_own_biases_inside_the_clamps(kernels, rng):
+    routing, logits, x = Routing(), normal(rng, ROWS, EXPERTS), normal(rng, ROWS, HIDDEN)
+    experts, biases = normal(rng, EXPERTS, 2, WIDTH, HIDDEN), normal(rng, 2, EXPERTS, WIDTH)
+    routed, results = Routed(kernels, logits, x, routing), zeros(ROWS * TOP_K, WIDTH)
+    matrix, bias = gated_experts(kernels, DType.float32, experts), buffer(biases.reshape(2, -1))
+    routed.plan.linear(routed.sorted, matrix, results, bias, Activation.clamped_gate, offsets=routed.offsets)
+    chosen = routed.run()
+    gate, up = np.einsum("rchoi,ri->hrco", experts[chosen], x) + biases[:, chosen]
+    assert gate.max() > 7 and up.max() > 7 and up.min() < -7
+    expected = ACTIVATIONS[Activation.clamped_gate](gate) * ACTIVATIONS[Activation.clamped_up](up)
+    assert_close(results[routed.places], expected, error=1e-4)
 
 
 def test_logits_that_are_not_finite_stay_in_their_rows(kernels, rng, routing):

@@ -50,6 +50,8 @@ def test_norm_gates_its_input_or_its_result(kernels, rng, gate_first):
 @pytest.mark.parametrize("activation", Activation, ids=str)
 def test_activations_are_accurate_over_the_whole_range(kernels, activation):
     large = np.geomspace(1e-30, 1e30, 601)
+    if activation is Activation.relu2:
+        large = np.sqrt(large)  # so that the results span the range
     x = buffer(np.concatenate([np.linspace(-100, 100, 8001), large, -large]))
     out = zeros(*x.shape)
     run(kernels, "map", x, out, activation, rows=1)
@@ -71,6 +73,22 @@ def test_map_scales_multiplies_and_accumulates(kernels, dtype, x_dtype, rng, fac
     expected = read(out) + 3 * np.tanh(read(x) / 4) * factor
     run(kernels, "map", x, out, Activation.tanh, 0.25, 3.0, factor, accumulate=True, rows=4, threads=3)
     assert_close(out, expected, dtype)
+
+
+def test_map_spreads_each_column_of_a_factor_over_a_run_and_applies_a_weight(kernels, rng):
+    x, factor, weight = (buffer(rng.normal(size=shape)) for shape in [(4, 57), (4, 3), 57])
+    out = zeros(4, 57)
+    run(kernels, "map", x, out, factor=factor, weight=weight, rows=4, threads=2)
+    assert_close(out, read(x) * factor.repeat(19, axis=1) * weight)
+    with pytest.raises(ValueError, match="factor is 4 by 2"):
+        run(kernels, "map", x, out, factor=factor[:, :2], rows=4)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_the_temperature_rises_with_each_period(kernels, shift):
+    out = zeros(20, 1)
+    run(kernels, "temperature_table", out, 8, 0.5, shift, rows=20)
+    assert_close(out[:, 0], 1 + 0.5 * np.log1p((np.arange(20) + shift) // 8))
 
 
 @pytest.mark.parametrize("dtype", [DType.bfloat16, DType.float16], ids=str)

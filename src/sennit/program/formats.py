@@ -43,6 +43,10 @@ class Activation(enum.Enum):
     gelu_tanh = enum.auto()
     relu = enum.auto()
     tanh = enum.auto()
+    relu2 = enum.auto()  # relu, squared
+    # The halves of gpt-oss's SwiGLU. A gated matrix with the first applies the second to its up half.
+    clamped_gate = enum.auto()  # g * sigmoid(1.702 * g), with g = min(x, 7)
+    clamped_up = enum.auto()  # clamp(x, -7, 7) + 1
 
 
 @dataclass(frozen=True)

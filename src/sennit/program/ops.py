@@ -48,7 +48,7 @@ class Linear(Op):
     x: Buffer
     matrix: Matrix
     out: Buffer
-    bias: Array | None = None  # [2, outputs] if gated
+    bias: Array | None = None  # a row has every group's outputs, and a gated matrix has two rows
     activation: Activation = Activation.none
     scale: float = 1.0
     accumulate: bool = False
@@ -83,7 +83,10 @@ class Norm(Op):
 
 @_record
 class Map(Op):
-    """out (+)= scale * activation(input_scale * x) * factor. A factor of one column scales the whole row."""
+    """out (+)= scale * activation(input_scale * x) * factor * weight.
+
+    Each column of the factor applies to an equal run of x's, such as a head or the whole row.
+    """
 
     x: Buffer
     out: Buffer
@@ -92,6 +95,7 @@ class Map(Op):
     scale: float = 1.0
     factor: Buffer | None = None
     accumulate: bool = False
+    weight: Array | None = None  # one row
     label: str = "map"
 
 
@@ -116,11 +120,12 @@ class RotaryTable(Op):
 
 @_record
 class TemperatureTable(Op):
-    """out = 1 + scale * log(1 + floor((position + 1) / period))"""
+    """out = 1 + scale * log(1 + floor((position + shift) / period))"""
 
     out: Buffer
     period: float
     scale: float
+    shift: int = 1
     label: str = "rotary"
 
 
@@ -253,6 +258,9 @@ class Route(Op):
     groups: int = 1
     top_groups: int = 1
     weigh_inputs: bool = False
+    group_experts: int = 2  # a group is as good as this many of its best experts together
+    epsilon: float = 1e-20  # added to the sum that renormalizes
+    expert_scales: Array | None = None  # a last factor on each expert's weight
     label: str = "route"
 
 
@@ -288,6 +296,17 @@ class GatherPicked(Op):
     x: Buffer
     out: Buffer
     label: str = "journal"
+
+
+@_record
+class BeginTail(Op):
+    """The rest of the body stores nothing, so in a step without taps it may skip the rows that have no output.
+
+    `carried` are all the buffers that it reads from the ops before it.
+    """
+
+    carried: tuple[Buffer, ...]
+    label: str = "tail"
 
 
 @_record

@@ -32,14 +32,16 @@ class Work:
     weight_bytes: float = 0
     routed_bytes: float = 0  # those of the weights that are experts
     flops: float = 0  # without attention and the head
-    head_flops: float = 0
+    head_flops: float = 0  # and the tail's, which also runs only for outputs
     attention: Counter[int | None] = field(default_factory=Counter)  # FLOPs per key, by window
 
     @classmethod
     def of(cls, program: Program) -> "Work":
         work = cls()
-        work.flops = work._count(program.body)
-        work.head_flops = work._count(program.head)
+        body = program.body
+        tail = next((index for index, op in enumerate(body) if isinstance(op, ops.BeginTail)), len(body))
+        work.flops = work._count(body[:tail])
+        work.head_flops = work._count(body[tail:] + program.head)
         return work
 
     def token_flops(self, context_length: int) -> float:

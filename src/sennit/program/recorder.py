@@ -112,6 +112,10 @@ class Recorder:
         rows = hidden if prepare is None else prepare(hidden)
         self._ops[first:] = [ops.Tap(rows, pages, tuple(self._ops[first:]))]
 
+    def begin_tail(self, hidden: Buffer) -> None:
+        """From here on no layer stores anything, or reads an earlier buffer but `hidden` and the shared ones."""
+        self.add(ops.BeginTail((hidden, *self._shared.values())))
+
     def begin_head(self, hidden: Buffer) -> Buffer:
         """From here on the rows are the step's outputs. Returns those rows of `hidden`."""
         self.max_rows = min(self.max_rows, HEAD_ROWS)

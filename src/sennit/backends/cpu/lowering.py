@@ -79,6 +79,8 @@ class Lowered:
     def _add(self, op: ops.Op) -> None:
         if isinstance(op, ops.Tap):
             return self._add_tap(op)
+        if isinstance(op, ops.BeginTail):
+            return self.plan.begin_tail([self.array(buffer) for buffer in op.carried])
         arguments = {name: self._lower(value) for name, value in vars(op).items() if name != "label"}
         if isinstance(op, ops.WriteCache | ops.Attention):
             arguments["track"] = op.pages.index if isinstance(op.pages, Bound) else op.pages.track

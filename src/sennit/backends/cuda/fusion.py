@@ -83,7 +83,7 @@ def _can_fold(before: ops.Linear, norm: ops.Norm, after: ops.Linear) -> bool:
 
 
 def _is_gate(attention: ops.Attention, gate: ops.Map) -> bool:
-    is_plain = gate.scale == gate.input_scale == 1 and not gate.accumulate
+    is_plain = gate.scale == gate.input_scale == 1 and not gate.accumulate and gate.weight is None
     is_apart = attention.out.storage not in (gate.x.storage, gate.out.storage)
     return is_plain and is_apart and gate.factor == attention.out and gate.x.width == attention.out.width
 

@@ -55,10 +55,11 @@ def _lower(builder: Builder, op: ops.Op) -> None:
                 x=op.x,
                 out=op.out,
                 factor=op.factor,
+                weight=op.weight,
                 input_scale=float(op.input_scale),
                 scale=float(op.scale),
                 ACTIVATION=op.activation,
-                ONE_FACTOR=op.factor is not None and op.factor.width == 1,
+                FACTOR_RUN=1 if op.factor is None else op.x.width // op.factor.width,
                 ACCUMULATE=op.accumulate,
             )
         case ops.RotaryTable():
@@ -71,7 +72,12 @@ def _lower(builder: Builder, op: ops.Op) -> None:
             )
         case ops.TemperatureTable():
             builder.add(
-                rowwise.temperature_table, _by_row, out=op.out, period=float(op.period), scale=float(op.scale)
+                rowwise.temperature_table,
+                _by_row,
+                out=op.out,
+                period=float(op.period),
+                scale=float(op.scale),
+                SHIFT=op.shift,
             )
         case ops.Rotate():
             half = op.table.width // 2
@@ -120,6 +126,8 @@ def _lower(builder: Builder, op: ops.Op) -> None:
                     x=op.x,
                     out=op.out,
                 )
+        case ops.BeginTail():
+            pass  # a captured graph has one number of rows
         case ops.GatherOutputs():
             add_rowwise(rowwise.gather_outputs, op.x.width, x=op.x, out=op.out)
         case _:
@@ -307,14 +315,18 @@ def _mamba(builder: Builder, op: ops.MambaScan) -> None:
 
 def _route(builder: Builder, op: ops.Route) -> None:
     count, top_k = op.logits.width, op.places.width
+    if op.group_experts > 2:
+        raise ValueError(f"group_experts is {op.group_experts}; a GPU ranks a group by 1 or 2 of its experts")
     choices = builder.scratch("choices", top_k, torch.int32)
     builder.add(
         experts.choose,
         _by_row,
         logits=op.logits,
         bias=op.bias,
+        expert_scales=op.expert_scales,
         choices=choices,
         weights=op.weights,
+        epsilon=float(op.epsilon),
         scale=float(op.scale),
         SIGMOID=op.sigmoid,
         RENORMALIZE=op.renormalize,
@@ -322,6 +334,7 @@ def _route(builder: Builder, op: ops.Route) -> None:
         TOP_K=top_k,
         GROUPS=op.groups,
         TOP_GROUPS=op.top_groups,
+        PAIRS=min(op.group_experts, count // op.groups) == 2,
         num_warps=1,
     )
     builder.add(

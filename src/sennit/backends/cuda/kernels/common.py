@@ -56,6 +56,13 @@ def activate(x: tensor, KIND: constexpr) -> tensor:
         x = tl.where(x < 0, 0.0, x)
     elif KIND == "tanh":
         x = 2 * sigmoid(2 * x) - 1
+    elif KIND == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif KIND == "clamped_gate":
+        x = tl.where(x > 7, 7.0, x)
+        x = x * sigmoid(1.702 * x)
+    elif KIND == "clamped_up":
+        x = tl.where(x > 7, 7.0, tl.where(x < -7, -7.0, x)) + 1
     else:
         tl.static_assert(KIND == "none")
     return x

@@ -18,13 +18,18 @@ def _best(ranks: tensor, is_open: tensor, indices: tensor) -> tuple[tensor, tens
 
 @triton.jit
 def _in_best_groups(
-    ranks: tensor, experts: tensor, EXPERTS: constexpr, GROUPS: constexpr, TOP_GROUPS: constexpr
+    ranks: tensor,
+    experts: tensor,
+    EXPERTS: constexpr,
+    GROUPS: constexpr,
+    TOP_GROUPS: constexpr,
+    PAIRS: constexpr,
 ) -> tensor:
-    """A group is as good as its two best experts together."""
+    """A group is as good as its best expert, or with `PAIRS` its two best together."""
     groups, sums = experts // (EXPERTS // GROUPS), tl.zeros(ranks.shape, tl.float32)
     for group in range(GROUPS):
         first, total = _best(ranks, groups == group, experts)
-        if EXPERTS // GROUPS > 1:
+        if PAIRS:
             total += tl.max(tl.where((groups == group) & (experts != first), ranks, -INFINITY))
         sums = tl.where(groups == group, tl.where(total == total, total, -INFINITY), sums)
     is_kept = experts < 0
@@ -39,16 +44,19 @@ def choose(
     logits: tensor,
     logits_stride: int,
     bias: tensor,
+    expert_scales: tensor,
     choices: tensor,
     weights: tensor,
     weights_stride: int,
     scale: float,
+    epsilon: float,
     SIGMOID: constexpr,
     RENORMALIZE: constexpr,
     EXPERTS: constexpr,
     TOP_K: constexpr,
     GROUPS: constexpr,
     TOP_GROUPS: constexpr,
+    PAIRS: constexpr,
     OVERLAP: constexpr,
 ) -> None:
     start_next(OVERLAP)
@@ -61,16 +69,18 @@ def choose(
         ranks = scores + tl.load(bias + experts, is_open, 0.0)
     ranks = tl.where(ranks == ranks, ranks, -INFINITY)  # a row of NaN must still name experts that exist
     if TOP_GROUPS < GROUPS:
-        is_open &= _in_best_groups(ranks, experts, EXPERTS, GROUPS, TOP_GROUPS)
+        is_open &= _in_best_groups(ranks, experts, EXPERTS, GROUPS, TOP_GROUPS, PAIRS)
     order = tl.full(experts.shape, -1, tl.int32)
     for choice in range(TOP_K):
         best, _ = _best(ranks, is_open, experts)
         order = tl.where(experts == best, choice, order)
         is_open &= experts != best
     if RENORMALIZE:
-        scores /= tl.sum(tl.where(order >= 0, scores, 0.0)) + 1e-20
+        scores /= tl.sum(tl.where(order >= 0, scores, 0.0)) + epsilon
     elif not SIGMOID:
         scores /= tl.sum(scores)
+    if expert_scales is not None:
+        scores *= tl.load(expert_scales + experts, experts < EXPERTS, 0.0)
     tl.store(choices + row * TOP_K + order, experts, order >= 0)
     tl.store(weights + row * weights_stride + order, scores * scale, order >= 0)
 

@@ -95,10 +95,11 @@ def map_rows(
     out_stride: int,
     factor: tensor,
     factor_stride: int,
+    weight: tensor,
     input_scale: float,
     scale: float,
     ACTIVATION: constexpr,
-    ONE_FACTOR: constexpr,
+    FACTOR_RUN: constexpr,  # columns that share one of the factor
     ACCUMULATE: constexpr,
     WIDTH: constexpr,
     BLOCK: constexpr,
@@ -108,7 +109,9 @@ def map_rows(
     wait(OVERLAP)
     value = activate(load_floats(x + row * x_stride + columns, mask) * input_scale, ACTIVATION) * scale
     if factor is not None:
-        value *= load_floats(factor + row * factor_stride + (columns * 0 if ONE_FACTOR else columns), mask)
+        value *= load_floats(factor + row * factor_stride + columns // FACTOR_RUN, mask)
+    if weight is not None:
+        value *= load_floats(weight + columns, mask)
     if ACCUMULATE:
         value += load_floats(out + row * out_stride + columns, mask)
     tl.store(out + row * out_stride + columns, value, mask)
@@ -137,11 +140,17 @@ def rotary_table(
 
 @triton.jit
 def temperature_table(
-    step: tensor, out: tensor, out_stride: int, period: float, scale: float, OVERLAP: constexpr
+    step: tensor,
+    out: tensor,
+    out_stride: int,
+    period: float,
+    scale: float,
+    SHIFT: constexpr,
+    OVERLAP: constexpr,
 ) -> None:
     start_next(OVERLAP)
     row = tl.program_id(0)
-    length = (tl.load(records.row_record(step, row) + records.POSITION) + 1).to(tl.float32)
+    length = (tl.load(records.row_record(step, row) + records.POSITION) + SHIFT).to(tl.float32)
     periods = tl.floor(tl.div_rn(length, period))
     wait(OVERLAP)
     tl.store(out + row * out_stride, 1 + scale * tl.log(1 + periods))
