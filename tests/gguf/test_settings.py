@@ -54,7 +54,7 @@ def family(tmp_path):
         ("llama", {"attention.max_alibi_bias": 8.0}, "'llama.attention.max_alibi_bias' is 8.0"),
         ("llama", {"attention.future": 1}, "'llama.attention.future' is 1; expected no such key"),
         ("llama", {"final_logit_softcapping": 30.0}, "'llama.final_logit_softcapping' is 30.0"),
-        ("llama", {"expert_count": 8}, "Mixtral"),
+        ("llama", {"expert_count": 8}, "no layer has a router"),
         ("llama", {"rope.dimension_count": 8}, "this family rotates whole heads"),
         ("llama", {"rope.freq_base": float("nan")}, "'llama.rope.freq_base' is nan"),
         ("llama", {"rope.scaling.type": "ntk"}, "'llama.rope.scaling.type' is 'ntk'"),
@@ -208,5 +208,5 @@ def test_sampling_defaults_come_from_the_file(tmp_path, open_llm):
     assert (params.temperature, params.top_p, params.top_k, params.min_p) == (0.6, 0.95, 20, 0.05)
     assert params.repetition_penalty == 1.1
     llm = open_llm(write(tmp_path / "b", keys={"tokenizer.ggml.suppress_tokens": [5]}))
-    with refused("suppress_tokens"):
-        llm.default_sampling_params()
+    assert llm.default_sampling_params().logit_bias == {5: -np.inf}
+    assert llm.default_sampling_params(logit_bias={7: 1}).logit_bias == {5: -np.inf, 7: 1}

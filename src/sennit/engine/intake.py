@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -23,7 +24,6 @@ _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 # Each with the value at which it has no effect.
 _UNSUPPORTED_KEYS = {
-    "suppress_tokens": None,
     "bad_words_ids": None,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
@@ -65,9 +65,20 @@ class Intake:
         values["max_tokens"] = config.get("max_new_tokens")
         try:
             SamplingParams(**{key: value for key, value in values.items() if key not in overrides})
+            suppressed = self._suppressed_tokens()
         except InvalidArgumentError as error:
             raise CheckpointError(f"in generation_config.json, {error}") from None
-        return SamplingParams(**{**values, **overrides})
+        params = SamplingParams(**{**values, **overrides})
+        if suppressed:
+            params.logit_bias = {**suppressed, **(params.logit_bias or {})}
+        return params
+
+    def _suppressed_tokens(self) -> dict[int, float]:
+        tokens = self.generation_config.get("suppress_tokens") or []
+        if not isinstance(tokens, list):
+            raise check.refuse("suppress_tokens", tokens, "a list of token ids")
+        last = self.checks.vocab_size - 1
+        return {check.integer("suppress_tokens", token, 0, last): -math.inf for token in tokens}
 
     def require_generation(self) -> None:
         if self.refusal_to_generate is not None:

@@ -7,27 +7,26 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from sennit.checkpoint.gguf import encoders, names
+from sennit.checkpoint.gguf import deepseek, encoders, hybrids, names
+from sennit.checkpoint.gguf.gemma4 import gemma4
 from sennit.checkpoint.gguf.model_keys import SIGMOID, ModelKeys, Settings
-from sennit.errors import CheckpointError
+from sennit.checkpoint.gguf.rotary import with_log_multiplier
 
 
 @dataclass(frozen=True)
 class Architecture:
     settings: Callable[[ModelKeys], Settings]
     layer_names: Mapping[str, str] = field(default_factory=dict)  # where they aren't the usual ones
+    outer_names: Mapping[str, str] = field(default_factory=dict)  # likewise, outside the layers
     interleaves_rotary: bool = False  # the converter put the two channels of each rotated pair side by side
     norms_include_one: bool = False  # the converter added the 1 that the family adds
 
 
 def _llama(model: ModelKeys) -> Settings:
+    window = model.keys.integer("attention.sliding_window", 0, minimum=0)
     if model.keys.integer("expert_count", 0, minimum=0):
-        raise CheckpointError(
-            f"{model.keys.name} is a llama with experts (Mixtral), which Sennit doesn't support."
-        )
-    if window := model.keys.integer("attention.sliding_window", 0, minimum=0):
-        return model.like_llama("mistral") | {"sliding_window": window}
-    return model.like_llama("llama")
+        return model.like_llama("mixtral") | model.experts() | {"sliding_window": window or None}
+    return model.like_llama("mistral") | {"sliding_window": window} if window else model.like_llama("llama")
 
 
 def _llama4(model: ModelKeys) -> Settings:
@@ -71,16 +70,14 @@ def _qwen3_moe(model: ModelKeys) -> Settings:
 
 def _qwen_hybrid(model_type: str, model: ModelKeys) -> Settings:
     keys = model.keys
-    heads, width = keys.integer("ssm.time_step_rank"), keys.integer("ssm.inner_size")
-    if width % heads:
-        raise keys.refuse("ssm.inner_size", f"a multiple of the {heads} heads")
+    heads, head_dim = model.state_heads()
     interval = keys.integer("full_attention_interval", 4)
     settings = model.like_llama(model_type) | {
         "layer_types": model.layer_types("attention.recurrent_layers", interval, "linear_attention"),
         "linear_num_key_heads": keys.integer("ssm.group_count"),
         "linear_num_value_heads": heads,
         "linear_key_head_dim": keys.integer("ssm.state_size"),
-        "linear_value_head_dim": width // heads,
+        "linear_value_head_dim": head_dim,
         "linear_conv_kernel_dim": keys.integer("ssm.conv_kernel"),
         # Undoing Qwen3.5's order of heads would move columns of a matrix, and so cut its blocks.
         "linear_tiled_value_heads": model_type != "qwen3_next",
@@ -117,11 +114,13 @@ def _gemma2(model: ModelKeys) -> Settings:
 
 def _gemma3(model: ModelKeys) -> Settings:
     keys, settings = model.keys, _gemma(model, "gemma3_text", window=0, period=6, largest_layers=62)
-    local = {"rope_type": "default", "rope_theta": keys.number("rope.freq_base_swa", 10_000.0)}
-    return settings | {
-        "rope_parameters": {"full_attention": settings["rope_parameters"], "sliding_attention": local},
-        "final_logit_softcapping": keys.number("final_logit_softcapping", 0) or None,
-    }
+    return (
+        settings
+        | model.rotated_heads_by_kind()
+        | {
+            "final_logit_softcapping": keys.number("final_logit_softcapping", 0) or None,
+        }
+    )
 
 
 def _phi2(model: ModelKeys) -> Settings:
@@ -188,48 +187,86 @@ def _granite(model: ModelKeys) -> Settings:
 
 def _kimi_linear(model: ModelKeys) -> Settings:
     keys = model.keys
-    keys.skip(
-        "attention.value_length", "rope.freq_base"
-    )  # nothing is rotated, and values come from the latent
-    shared_dim = keys.integer("rope.dimension_count")
+    keys.skip("rope.freq_base")  # nothing is rotated
     return {
         **model.common("kimi_linear"),
         **model.rms(),
-        **model.experts(SIGMOID),
+        **deepseek.latent_attention(model),
+        **deepseek.grouped_experts(model),
         "layer_types": model.layer_types_by_heads(),
         "linear_num_heads": model.num_heads,
         "linear_head_dim": keys.integer("kda.head_dim"),
         "linear_conv_kernel_dim": keys.integer("ssm.conv_kernel"),
-        "kv_lora_rank": keys.integer("attention.kv_lora_rank"),
-        "q_lora_rank": keys.integer("attention.q_lora_rank", 0, minimum=0) or None,
-        "qk_rope_head_dim": shared_dim,
-        "qk_nope_head_dim": keys.integer("attention.key_length_mla", minimum=shared_dim + 1) - shared_dim,
-        "v_head_dim": keys.integer("attention.value_length_mla"),
-        "first_k_dense_replace": keys.integer("leading_dense_block_count", 0, minimum=0),
-        "moe_intermediate_size": model.expert_width(),
-        "n_shared_experts": keys.integer("expert_shared_count"),
-        "n_group": keys.integer("expert_group_count", 0, minimum=0) or 1,
-        "topk_group": keys.integer("expert_group_used_count", 0, minimum=0) or 1,
-        "norm_topk_prob": keys.flag("expert_weights_norm", default=True),
-        "routed_scaling_factor": keys.number("expert_weights_scale", 0) or 1.0,
+    }
+
+
+def _gpt_oss(model: ModelKeys) -> Settings:
+    keys, settings = model.keys, model.like_llama("gpt_oss") | model.experts()
+    # The first files are older than this key.
+    settings["rope_parameters"]["truncate"] = keys.flag("rope.scaling.yarn_truncate", default=False)
+    return settings | {
+        "intermediate_size": model.expert_width(),
+        "sliding_window": keys.integer("attention.sliding_window"),
+        "layer_types": model.layer_types("attention.sliding_window_pattern", 2, "sliding_attention"),
+    }
+
+
+def _mistral3(model: ModelKeys) -> Settings:
+    keys, settings = model.keys, model.like_llama("ministral3")
+    rope = with_log_multiplier(keys, settings["rope_parameters"], unit=1)
+    rope["llama_4_scaling_beta"] = keys.number("attention.temperature_scale", 0)
+    return settings | {"rope_parameters": rope}
+
+
+def _olmo(model: ModelKeys) -> Settings:
+    """OLMo 2 is OLMo 3 without windows."""
+    keys = model.keys
+    window = keys.integer("attention.sliding_window", 0, minimum=0)
+    return {
+        **model.common("olmo3"),
+        **model.rms(),
+        **model.rotated_heads_by_kind(local_theta=keys.number("rope.freq_base", 10_000.0)),
+        "sliding_window": window or None,
+        "layer_types": model.layer_types(
+            "attention.sliding_window_pattern", 4 if window else 1, "sliding_attention"
+        ),
+    }
+
+
+def _smollm3(model: ModelKeys) -> Settings:
+    is_listed = "attention.rope_pattern" in model.keys
+    return model.like_llama("smollm3") | {
+        "no_rope_layers": model.per_layer("attention.rope_pattern") if is_listed else None
     }
 
 
 ARCHITECTURES = {
     "bert": Architecture(encoders.bert, names.ENCODER),
+    "deepseek2": Architecture(deepseek.deepseek2, names.DEEPSEEK),
     "gemma2": Architecture(_gemma2, names.GEMMA, norms_include_one=True),
     "gemma3": Architecture(_gemma3, names.GEMMA, norms_include_one=True),
+    "gemma4": Architecture(gemma4, names.GEMMA4, names.GEMMA4_OUTER),
+    "glm4moe": Architecture(deepseek.glm4_moe, names.DEEPSEEK),
+    "gpt-oss": Architecture(_gpt_oss, {"attn_sinks.weight": "self_attn.sinks"}),
     "gpt2": Architecture(_gpt2, names.GPT2),
     "granite": Architecture(_granite, names.GRANITE, interleaves_rotary=True),
     "granitehybrid": Architecture(_granite, names.GRANITE, interleaves_rotary=True),
     "granitemoe": Architecture(_granite, names.GRANITE, interleaves_rotary=True),
     "kimi-linear": Architecture(_kimi_linear, names.KIMI),
+    "lfm2": Architecture(hybrids.lfm2, names.LFM, names.LFM_OUTER),
+    "lfm2moe": Architecture(hybrids.lfm2_moe, names.LFM, names.LFM_OUTER),
+    "lfm3": Architecture(hybrids.lfm3, names.LFM),
     "llama": Architecture(_llama, interleaves_rotary=True),
     "llama4": Architecture(_llama4, names.LLAMA4),
+    "mistral3": Architecture(_mistral3, interleaves_rotary=True),
+    "nemotron_h": Architecture(hybrids.nemotron_h, names.NEMOTRON_H),
+    "nemotron_h_moe": Architecture(hybrids.nemotron_h, names.NEMOTRON_H),
     "nomic-bert": Architecture(encoders.nomic_bert, names.ENCODER),
+    "olmo2": Architecture(_olmo, names.GEMMA),
     "phi2": Architecture(_phi2),
     "phi3": Architecture(_phi3, {"ffn_up": "mlp.gate_up_proj"}),
     "qwen2": Architecture(lambda model: model.like_llama("qwen2")),
+    "qwen2vl": Architecture(lambda model: model.like_llama("qwen2")),
     "qwen3": Architecture(lambda model: model.like_llama("qwen3")),
     "qwen35": Architecture(partial(_qwen_hybrid, "qwen3_5_text"), names.QWEN_HYBRID, norms_include_one=True),
     "qwen35moe": Architecture(
@@ -237,4 +274,7 @@ ARCHITECTURES = {
     ),
     "qwen3moe": Architecture(_qwen3_moe),
     "qwen3next": Architecture(partial(_qwen_hybrid, "qwen3_next"), names.QWEN_HYBRID, norms_include_one=True),
+    "qwen3vl": Architecture(lambda model: model.like_llama("qwen3")),
+    "qwen3vlmoe": Architecture(_qwen3_moe),
+    "smollm3": Architecture(_smollm3, interleaves_rotary=True),
 }

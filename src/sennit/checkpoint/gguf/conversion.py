@@ -37,6 +37,9 @@ class Conversion:
         self._config = config
         self._num_blocks = num_blocks
         self._layer_names = {**names.USUAL, **architecture.layer_names}
+        self._outer_names = {**names.OUTSIDE_LAYERS, **architecture.outer_names}
+        # Endings of the tensors that are weights of their own, although they are named like a matrix's scale.
+        self.own_scales = tuple(f".{name}" for name in self._layer_names if name.endswith(".scale"))
 
     def undo(self, stored: Mapping[str, TensorSource]) -> dict[str, TensorSource]:
         tensors: dict[str, TensorSource] = {}
@@ -54,7 +57,7 @@ class Conversion:
     def _undo_one(
         self, name: str, source: TensorSource, stored: Mapping[str, TensorSource]
     ) -> Iterator[tuple[str, TensorSource]]:
-        prefix, table, parts = "", names.OUTSIDE_LAYERS, {name: source}
+        prefix, table, parts = "", self._outer_names, {name: source}
         if (match := _LAYER.fullmatch(name)) and (layer := int(match[1])) < self._num_blocks:
             if layer >= self._config.integer("num_hidden_layers"):  # it drafts tokens
                 return
@@ -74,7 +77,9 @@ class Conversion:
         num_rows = source.shape[0]
         is_recurrent = "layer_types" in config and config.raw["layer_types"][layer] == "linear_attention"
         if stem == "attn_qkv" and not (is_recurrent and stem in self._layer_names):
-            kv_rows = config.integer("num_key_value_heads") * config.integer("head_dim", default=1)
+            heads = config.section("per_layer_config").section(str(layer))
+            heads = heads if heads.raw else config
+            kv_rows = heads.integer("num_key_value_heads") * heads.integer("head_dim", default=1)
             kv_rows = num_rows // 3 if is_recurrent else kv_rows
             widths = {"attn_q": num_rows - 2 * kv_rows, "attn_k": kv_rows, "attn_v": kv_rows}
         elif stem == "attn_qkv_gate" and "linear_value_head_dim" in config:
@@ -130,7 +135,7 @@ class Conversion:
             return logs.reshape((1, 1, -1, 1) if is_kimi else (-1,))
         if stem in ("ssm_d", "ssm_norm"):
             return source.reshape((-1,))
-        if stem.startswith("ssm_conv1d") and local_name.endswith(".weight"):
+        if local_name.startswith(("ssm_conv1d", "shortconv.conv.")) and local_name.endswith(".weight"):
             return source.reshape((-1, 1, source.shape[-1]))
         if stem == "ffn_gate_inp_shexp":
             return source.reshape((1, -1))

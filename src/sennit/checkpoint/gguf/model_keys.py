@@ -35,9 +35,19 @@ class ModelKeys:
         self.num_heads = self.uniform("attention.head_count")
         if not self.num_heads:
             raise keys.refuse("attention.head_count", "a positive integer")
-        self.head_dim = keys.integer("attention.key_length", max(self.hidden_size // self.num_heads, 1))
-        if self.head_dim > _MAX_HEAD_DIM:
-            raise keys.refuse("attention.key_length", f"heads of at most {_MAX_HEAD_DIM} channels")
+        self.head_dim = self.read_head_dim("attention.key_length", max(self.hidden_size // self.num_heads, 1))
+
+    def read_head_dim(self, key: str, default: int) -> int:
+        if (dim := self.keys.integer(key, default)) > _MAX_HEAD_DIM:
+            raise self.keys.refuse(key, f"heads of at most {_MAX_HEAD_DIM} channels")
+        return dim
+
+    def state_heads(self) -> tuple[int, int]:
+        """The number of a recurrent layer's heads, and the channels of each."""
+        heads, width = self.keys.integer("ssm.time_step_rank"), self.keys.integer("ssm.inner_size")
+        if width % heads:
+            raise self.keys.refuse("ssm.inner_size", f"a multiple of the {heads} heads")
+        return heads, width // heads
 
     def size_of(self, tensor: str, axis: int, key: str) -> int:
         """A count that sizes a tensor, checked before anything is built for it."""
@@ -85,12 +95,13 @@ class ModelKeys:
         is_full = (period and (index + 1) % period == 0 for index in range(self.num_layers))
         return ["full_attention" if full else other for full in is_full]
 
-    def layer_types_by_heads(self) -> list[str]:
+    def layer_types_by_heads(self, recurrent: str = "linear_attention") -> list[str]:
         """A recurrent layer has no heads of keys and values."""
         heads = self.per_layer("attention.head_count_kv", self.num_heads)
-        return ["full_attention" if count else "linear_attention" for count in heads]
+        return ["full_attention" if count else recurrent for count in heads]
 
-    def common(self, model_type: str, *, is_causal: bool = True) -> Settings:
+    def common(self, model_type: str, *, is_causal: bool = True, kv_heads: int = 0, width: int = 0) -> Settings:
+        """Unless they are given, all layers must agree on their KV heads and their MLP's width."""
         keys = self.keys
         keys.require("attention.causal", is_causal)
         keys.require("embedding_length_out", self.hidden_size)
@@ -101,11 +112,14 @@ class ModelKeys:
             "model_type": model_type,
             "vocab_size": self.tensors[_EMBEDDING].shape[0],
             "hidden_size": self.hidden_size,
-            "intermediate_size": self.uniform("feed_forward_length")
+            "intermediate_size": width
+            or self.uniform("feed_forward_length")
             or self.width("ffn_down.weight", "feed_forward_length"),
             "num_hidden_layers": self.num_layers,
             "num_attention_heads": self.num_heads,
-            "num_key_value_heads": self.uniform("attention.head_count_kv", self.num_heads) or self.num_heads,
+            "num_key_value_heads": kv_heads
+            or self.uniform("attention.head_count_kv", self.num_heads)
+            or self.num_heads,
             "max_position_embeddings": keys.integer("context_length"),
             "tie_word_embeddings": "output.weight" not in self.tensors,
             "attention_bias": self.has("attn_output.bias"),
@@ -126,6 +140,13 @@ class ModelKeys:
             "partial_rotary_factor": rope.get("partial_rotary_factor", 1.0),
             "original_max_position_embeddings": rope.get("original_max_position_embeddings"),
         }
+
+    def rotated_heads_by_kind(self, *, local_theta: float = 10_000.0) -> Settings:
+        """Layers with a window have a base of their own, and no scaling."""
+        settings = self.rotated_heads()
+        local = {"rope_type": "default", "rope_theta": self.keys.number("rope.freq_base_swa", local_theta)}
+        by_kind = {"full_attention": settings["rope_parameters"], "sliding_attention": local}
+        return settings | {"rope_parameters": by_kind}
 
     def like_llama(self, model_type: str) -> Settings:
         return self.common(model_type) | self.rms() | self.rotated_heads()
@@ -155,6 +176,7 @@ _NEUTRAL: dict[str, tuple[float, ...]] = {
     "attention.sliding_window": (0,),
     "attention.max_alibi_bias": (0,),
     "attention.clamp_kqv": (0,),
+    "rope.scaling.yarn_log_multiplier": (0,),
     "attn_logit_softcapping": (0,),
     "final_logit_softcapping": (0,),
     "expert_count": (0,),

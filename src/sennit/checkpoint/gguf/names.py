@@ -53,27 +53,75 @@ QWEN_HYBRID = {
     "ssm_a": "linear_attn.A_log",
     "ssm_dt.bias": "linear_attn.dt_bias",
 }
-GRANITE = {
-    **_feed_forward_names("shared_mlp", "block_sparse_moe", "shared_mlp"),
-    "ssm_in": "mamba.in_proj",
-    "ssm_conv1d": "mamba.conv1d",
-    "ssm_norm": "mamba.norm",
-    "ssm_out": "mamba.out_proj",
-    "ssm_a": "mamba.A_log",
-    "ssm_d": "mamba.D",
-    "ssm_dt.bias": "mamba.dt_bias",
+
+
+def _mamba_names(layer: str) -> dict[str, str]:
+    parts = {
+        "in": "in_proj",
+        "conv1d": "conv1d",
+        "norm": "norm",
+        "out": "out_proj",
+        "a": "A_log",
+        "d": "D",
+        "dt.bias": "dt_bias",
+    }
+    return {f"ssm_{part}": f"{layer}.{name}" for part, name in parts.items()}
+
+
+GRANITE = _feed_forward_names("shared_mlp", "block_sparse_moe", "shared_mlp") | _mamba_names("mamba")
+NEMOTRON_H = {
+    **_feed_forward_names("mixer", "mixer", "mixer.shared_experts"),
+    **_mamba_names("mixer"),
+    **{f"attn_{part}": f"mixer.{part[0]}_proj" for part in ("q", "k", "v", "output")},
+    "attn_norm": "norm",
+    "exp_probs_b.bias": "mixer.gate.e_score_correction_bias",
+    "ffn_latent_down": "mixer.fc1_latent_proj",
+    "ffn_latent_up": "mixer.fc2_latent_proj",
 }
-KIMI = {
+DEEPSEEK = {
     **_feed_forward_names("mlp", "mlp", "mlp.shared_experts"),
-    **{f"ssm_conv1d_{part}": f"self_attn.{part}_conv1d" for part in "qkv"},
-    **{f"ssm_{part}": f"self_attn.{part}_proj" for part in ("f_a", "f_b", "g_a", "g_b")},
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in ("q_a", "q_b", "kv_b")},
     "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
     "attn_q_a_norm": "self_attn.q_a_layernorm",
     "attn_kv_a_norm": "self_attn.kv_a_layernorm",
     "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+}
+KIMI = {
+    **DEEPSEEK,
+    **{f"ssm_conv1d_{part}": f"self_attn.{part}_conv1d" for part in "qkv"},
+    **{f"ssm_{part}": f"self_attn.{part}_proj" for part in ("f_a", "f_b", "g_a", "g_b")},
     "ssm_beta": "self_attn.b_proj",
     "ssm_norm": "self_attn.o_norm",
     "ssm_a": "self_attn.A_log",
     "ssm_dt.bias": "self_attn.dt_bias",
 }
+GEMMA4 = {
+    **GEMMA,
+    **{f"ffn_{part}_exps": f"experts.*.{part}_proj" for part in ("gate", "up", "down", "gate_up")},
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+}
+GEMMA4_OUTER = {
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
+LFM = {
+    **_feed_forward_names("feed_forward", "feed_forward", "feed_forward.shared_experts"),
+    "shortconv": "conv",
+    "attn_norm": "operator_norm",
+    "attn_gate": "self_attn.gate_proj",
+    "post_attention_norm": "post_operator_norm",
+    "ffn_norm": "ffn_norm",
+    "post_ffw_norm": "post_ffn_norm",
+    "exp_probs_b.bias": "feed_forward.expert_bias",
+}
+LFM_OUTER = {"token_embd_norm": "model.norm"}

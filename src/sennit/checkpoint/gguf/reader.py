@@ -50,7 +50,7 @@ class GgufReader:
 
     def tensors(self) -> dict[str, TensorSource]:
         """Every tensor of the model by transformers' name, not yet in memory."""
-        return self._conversion.undo(list_sources(self._stored))
+        return self._conversion.undo(list_sources(self._stored, self._conversion.own_scales))
 
 
 def _find_architecture(metadata: Metadata) -> Architecture:

@@ -53,9 +53,18 @@ def read_rotary(keys: Metadata, tensors: Mapping[str, StoredTensor], head_dim: i
     return rope | ({"rope_type": "linear", "factor": factor} if kind == "linear" and factor != 1 else {})
 
 
+def with_log_multiplier(keys: Metadata, rope: dict[str, Any], *, unit: float) -> dict[str, Any]:
+    """The key is `unit` times `mscale_all_dim`. No file has `mscale`, which published models set to the same."""
+    weight = keys.number("rope.scaling.yarn_log_multiplier", 0) / unit
+    if not weight or rope["rope_type"] != "yarn":
+        return rope
+    keys.require("rope.scaling.yarn_attn_factor", 1)
+    keys.require("rope.scaling.attn_factor", 1)
+    return rope | {"attention_factor": 1.0, "mscale": weight, "mscale_all_dim": weight}
+
+
 def _yarn(keys: Metadata, factor: float) -> dict[str, Any]:
     keys.require("rope.scaling.yarn_ext_factor", 1, -1)
-    keys.require("rope.scaling.yarn_log_multiplier", 0)
     usual = 1 + 0.1 * math.log(max(factor, 1))
     # The converter writes two settings to one key: `attention_factor`, which replaces the usual factor and is
     # at least 1, and `attn_factor`, which multiplies it and is there to lower it.

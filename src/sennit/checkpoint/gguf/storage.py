@@ -90,10 +90,15 @@ class StoredTensor:
         )
 
 
-def list_sources(stored: Mapping[str, StoredTensor]) -> dict[str, TensorSource]:
-    """Each tensor, with the `.scale` tensor beside it applied."""
+def list_sources(
+    stored: Mapping[str, StoredTensor], own_scales: tuple[str, ...] = ()
+) -> dict[str, TensorSource]:
+    """Each tensor, with the `.scale` tensor beside it applied, unless that ends with one of `own_scales`."""
     scales = {
-        name: stored.get(name.removesuffix("weight") + "scale") for name in stored if name.endswith(".weight")
+        name: stored.get(scale)
+        for name in stored
+        if name.endswith(".weight")
+        and not (scale := name.removesuffix("weight") + "scale").endswith(own_scales)
     }
     sources = {}
     for name, tensor in stored.items():
