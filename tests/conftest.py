@@ -9,6 +9,7 @@ from sennit.machine import available_isas
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 pytest.register_assert_rewrite("tests.support", "tests.jobs.commands")
 
+from tests.support.cases import family_cases  # noqa: E402
 from tests.support.checkpoints import checkpoint  # noqa: E402
 from tests.support.families import FAMILIES  # noqa: E402
 
@@ -20,7 +21,7 @@ def isa(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=FAMILIES)
+@pytest.fixture(params=family_cases())
 def family(request):
     return request.param
 

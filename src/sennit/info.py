@@ -31,6 +31,7 @@ def _describe_group(group: CacheGroup, length: int, step_tokens: int) -> dict[st
     return {
         "kind": group.spec.kind,
         "layers": group.num_layers,
+        "sharing_layers": group.num_sharing_layers,
         "bytes_per_token": group.spec.layer_bytes * group.num_layers // PAGE_TOKENS if grows else 0,
         "bytes_per_sequence": num_bytes,
     }

@@ -13,7 +13,7 @@ from sennit.cache.tree import PrefixTree
 from sennit.machine import available_isas
 from tests.support import engine
 from tests.support.engine import assert_same_start
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, SLOW_FAMILIES
 from tests.support.logprobs import bits, random_tokens
 
 LONGEST = engine.MAX_PROMPT_TOKENS + engine.MAX_REPLY_TOKENS
@@ -30,6 +30,7 @@ def cross_product(dtypes=DTYPES, seeds=None):
         enumerate(FAMILIES), available_isas(), dtypes, seeds or [None]
     ):
         is_quick = (isa == fastest or family in ON_EVERY_ISA) and dtype == dtypes[index % len(dtypes)]
+        is_quick &= family not in SLOW_FAMILIES
         values = (family, isa, dtype, seed) if seeds else (family, isa, dtype)
         cases.append(pytest.param(*values, marks=() if is_quick and not seed else pytest.mark.slow))
     return pytest.mark.parametrize("family,isa,dtype" + ",seed" * bool(seeds), cases, indirect=["isa"])

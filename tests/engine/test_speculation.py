@@ -7,13 +7,13 @@ import pytest
 
 from sennit import HiddenStatesParams, SamplingParams, StructuredOutputsParams
 from tests.support import engine
+from tests.support.cases import family_cases
 from tests.support.checkpoints import scripted_checkpoint
 from tests.support.engine import EVERY_DRAFT_LENGTH, RightDrafts, ScriptedDrafts
-from tests.support.families import FAMILIES
+from tests.support.families import RECURRENT
 from tests.support.logprobs import bits, random_tokens
 from tests.support.tokenizer import EOS
 
-HYBRIDS = [name for name, config in FAMILIES.items() if "linear_attention" in config.get("layer_types", ())]
 KINDS = ["llama", "gemma2", "qwen3_5"]  # dense, windowed, hybrid
 PROMPT = random_tokens(21)
 # Enough for a draft of each accepted length.
@@ -70,7 +70,7 @@ def states_by_position(llm):
     return engine.on_engine(llm, record)
 
 
-@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize("family", family_cases(RECURRENT))
 def test_state_holds_exactly_the_accepted_tokens(family, isa, open_llm):
     expected, plain_states = states_by_position(open_llm(family, speculation=False))
     drafts = ScriptedDrafts([expected])

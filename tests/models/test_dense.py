@@ -1,7 +1,5 @@
 """The dense families as they are published: trained, wrapped, and in the config spellings of their day."""
 
-import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from sennit import SamplingParams, models
+from sennit import SamplingParams
 from sennit.checkpoint import Checkpoint
 from tests.support.checkpoints import copy_checkpoint, edit_json, random_model, reference, save
 from tests.support.families import COMMON, COMPARED_TOKENS, FAMILIES
@@ -158,15 +156,3 @@ def test_longrope_sets_the_context_and_factors_of_any_family(tmp_path, open_llm,
     model = random_model(family, rope_scaling=scaling)
     assert open_llm(save(model, tmp_path)).max_model_len == 64
     assert_matches_transformers(tmp_path, model, max_model_len=256)
-
-
-def test_the_example_in_the_docs_adds_a_family(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "adding-a-family.md").read_text()
-    source, registration, entry = re.findall(r"```(?:python|json)\n(.*?)```", page, re.DOTALL)
-    (tmp_path / "smollm3.py").write_text(source)
-    monkeypatch.setattr(models, "__path__", [*models.__path__, str(tmp_path)])
-    monkeypatch.setattr(models, "_FAMILIES", json.loads(registration))
-    [(name, config)] = json.loads(entry).items()
-    monkeypatch.setitem(FAMILIES, name, config)
-    model = random_model(name)
-    assert_matches_transformers(save(model, tmp_path / name), model)

@@ -1,10 +1,12 @@
 import numpy as np
+import pytest
 
 from tests.support.checkpoints import checkpoint, reference
-from tests.support.families import COMPARED_TOKENS
+from tests.support.families import COMPARED_TOKENS, FAMILIES
 from tests.support.logprobs import assert_matches_transformers, random_tokens, reference_score, score
 
 
+@pytest.mark.parametrize("family", FAMILIES)
 def test_float32_matches_transformers(family, isa):
     assert_matches_transformers(checkpoint(family), reference(family))
 

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,17 +13,13 @@ from sennit.errors import CheckpointError, InvalidArgumentError
 from sennit.info import describe
 from sennit.load.loader import design
 from sennit.options import EngineOptions
+from tests.models.published import shape_config
 from tests.support.checkpoints import copy_checkpoint, edit_json, edit_weights, random_model, reference, save
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, RECURRENT
 from tests.support.logprobs import assert_matches_transformers, random_tokens, score
 
 HYBRIDS = [name for name, config in FAMILIES.items() if "linear_attention" in config.get("layer_types", ())]
-SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 TOKENS = random_tokens(40)
-
-
-def shape_config(name):
-    return json.loads((SHAPES / f"{name}.json").read_text())
 
 
 # Where a key is left out, transformers' default is the published model's value.
@@ -188,7 +183,7 @@ def test_a_chunk_table_is_built_once_a_step_and_only_for_hybrids(family, open_ll
     llm.generate(prompts, SamplingParams(max_tokens=6, ignore_eos=True))
     stats = llm.stats()
     assert stats.num_steps > 6
-    assert stats.num_chunk_tables == (stats.num_steps if family in HYBRIDS else 0)
+    assert stats.num_chunk_tables == (stats.num_steps if family in RECURRENT else 0)
 
 
 def unread(tensors):

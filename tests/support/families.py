@@ -69,6 +69,41 @@ _GRANITE_HYBRID = {
     "residual_multiplier": 0.6,
     "logits_scaling": 1.5,
 }
+_GEMMA4 = {
+    "model_type": "gemma4_text",
+    "head_dim": 12,
+    "global_head_dim": 40,
+    "sliding_window": 41,
+    "final_logit_softcapping": 4.0,
+    "tie_word_embeddings": True,
+}
+_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}
+_DEEPSEEK = {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 37,
+    "qk_nope_head_dim": 11,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 9,
+    "q_lora_rank": 17,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 9,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 19,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.7,
+}
+_LFM = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_NEMOTRON = {
+    "model_type": "nemotron_h",
+    "num_hidden_layers": 4,
+    "head_dim": 20,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 13,
+    "n_groups": 2,
+    "ssm_state_size": 11,
+    "chunk_size": 32,
+}
 
 FAMILIES = {
     "qwen3_5": {
@@ -198,4 +233,127 @@ FAMILIES = {
         "mlp_bias": True,
         "tie_word_embeddings": True,
     },
+    "gemma4": {
+        **_GEMMA4,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "hidden_size_per_layer_input": 13,
+    },
+    "lfm3": {
+        "model_type": "lfm3",
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "sliding_attention", "full_attention"],
+        "head_dim": 20,
+        "sliding_window": 39,
+    },
 }
+# The quick tests only compare these with transformers. The slow ones treat them like the others.
+SLOW_FAMILIES = {
+    "gemma4-moe": {
+        **_GEMMA4,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 7,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 19,
+    },
+    "gpt_oss": {
+        "model_type": "gpt_oss",
+        "head_dim": 20,
+        "sliding_window": 35,
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 23,
+        "rope_parameters": {**_YARN, "truncate": False},
+    },
+    "lfm2": {"model_type": "lfm2", **_LFM, "block_multiple_of": 7, "conv_bias": True},
+    "lfm2_moe": {
+        "model_type": "lfm2_moe",
+        **_LFM,
+        "num_dense_layers": 1,
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 19,
+        "tie_word_embeddings": True,
+    },
+    "nemotron_h": {**_NEMOTRON, "hybrid_override_pattern": "M*-M", "mlp_bias": True},
+    "nemotron_h-moe": {
+        **_NEMOTRON,
+        "hybrid_override_pattern": "ME*E",
+        "n_routed_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 19,
+        "moe_shared_expert_intermediate_size": 23,
+        "moe_latent_size": 29,
+        "routed_scaling_factor": 1.7,
+    },
+    "deepseek_v2": {
+        "model_type": "deepseek_v2",
+        **_DEEPSEEK,
+        "q_lora_rank": None,
+        "qk_nope_head_dim": 10,  # even, since transformers rotates it as complex numbers
+        "kv_lora_rank": 38,
+        "topk_method": "group_limited_greedy",
+        "rope_parameters": {**_YARN, "mscale": 0.707, "mscale_all_dim": 0.707},
+    },
+    "deepseek_v3": {
+        "model_type": "deepseek_v3",
+        **_DEEPSEEK,
+        "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "glm4_moe_lite": {"model_type": "glm4_moe_lite", **_DEEPSEEK, "n_group": 1, "topk_group": 1},
+    "glm4_moe": {
+        "model_type": "glm4_moe",
+        "head_dim": 20,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 9,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 19,
+    },
+    "ministral3": {
+        "model_type": "ministral3",
+        "head_dim": 20,
+        "rope_parameters": {
+            **_YARN,
+            "factor": 64.0,
+            "original_max_position_embeddings": 32,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.3,
+        },
+    },
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 5, "intermediate_size": 23},
+    "granitemoe": {
+        "model_type": "granitemoe",
+        "num_local_experts": 5,
+        "intermediate_size": 23,
+        "residual_multiplier": 0.6,
+    },
+    "olmo3": {
+        "model_type": "olmo3",
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 43,
+        "rope_scaling": _YARN,
+    },
+    "smollm3": {
+        "model_type": "smollm3",
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 37,
+    },
+}
+FAMILIES |= SLOW_FAMILIES
+# Those with a state that drafts and snapshots have to look after.
+RECURRENT = [
+    name
+    for name, config in FAMILIES.items()
+    if {"linear_attention", "conv"} & set(config.get("layer_types", ()))
+    or "hybrid_override_pattern" in config
+]

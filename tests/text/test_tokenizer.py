@@ -48,7 +48,21 @@ def test_vocab_and_merges_match_transformers(merges_folder, name, add_bos):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["llama", "phi3", "mistral", "ministral", "granite", "granitemoehybrid", "kimi_linear"]
+    "model_type",
+    [
+        *("llama", "phi3", "mistral", "ministral", "granite", "granitemoehybrid", "kimi_linear"),
+        *(
+            "mixtral",
+            "mistral3",
+            "ministral3",
+            "granitemoe",
+            "glm4_moe",
+            "glm4_moe_lite",
+            "olmo3",
+            "deepseek_v3",
+            "gpt_oss",
+        ),
+    ],
 )
 def test_the_model_type_decides_whether_the_file_is_rewritten(folder, model_type):
     (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
@@ -56,7 +70,7 @@ def test_the_model_type_decides_whether_the_file_is_rewritten(folder, model_type
 
 
 @pytest.mark.parametrize(
-    "model_type", ["qwen2", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "granite", "phi3"]
+    "model_type", ["qwen2", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_vl", "granite", "phi3"]
 )
 @pytest.mark.parametrize("name", ["Qwen2Tokenizer", "GPT2Tokenizer", "LlamaTokenizerFast"])
 def test_the_model_type_decides_how_words_are_split(tmp_path, model_type, name):

@@ -107,6 +107,7 @@ class CacheGroup:
 
     spec: CacheSpec
     num_layers: int = 0
+    num_sharing_layers: int = 0  # which store nothing, and read what one of the others stores
 
     @property
     def unit_bytes(self) -> int:
@@ -147,3 +148,6 @@ class CacheLayout:
         group.num_layers += 1
         self.layers.append(layer)
         return layer
+
+    def share(self, layer: CacheSlice) -> None:
+        self.tracks[layer.track].num_sharing_layers += 1

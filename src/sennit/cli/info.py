@@ -66,6 +66,8 @@ def _model_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Cache budget", format_size(facts["cache_budget_bytes"])
     for group in facts["cache_groups"]:
         layers = f"{group['layers']} layer{'s' * (group['layers'] > 1)}"
+        if group["sharing_layers"]:
+            layers += f", shared with {group['sharing_layers']} more"
         yield "Cache group", f"{group['kind']}, {layers}: {_cache_sizes(group)}"
     if len(facts["cache_groups"]) > 1:
         yield "All groups", _cache_sizes(facts)

@@ -68,6 +68,11 @@ class KvCache:
             else PagedSpec("latent" if latent else "attention", size, shape)
         )
 
+    def shared(self, scope: Scope) -> KvCache:
+        """The same pages, for a later layer that only reads them."""
+        scope.cache.share(self._pages)
+        return self
+
     def attend(
         self,
         recorder: Recorder,
@@ -79,7 +84,21 @@ class KvCache:
         softcap: float = 0,
         sinks: Array | None = None,
     ) -> Buffer:
+        self.store(recorder, keys, values)
+        return self.read(recorder, queries, out, scale, softcap, sinks)
+
+    def store(self, recorder: Recorder, keys: Buffer, values: Buffer | None) -> None:
         recorder.add(ops.WriteCache(keys, values, self._pages, self._layout))
+
+    def read(
+        self,
+        recorder: Recorder,
+        queries: Buffer,
+        out: Buffer,
+        scale: float,
+        softcap: float = 0,
+        sinks: Array | None = None,
+    ) -> Buffer:
         recorder.add(
             ops.Attention(queries, out, self._pages, self._layout, scale, self._window, softcap, sinks)
         )
@@ -87,6 +106,8 @@ class KvCache:
 
 
 class Attention:
+    """Projects, norms and rotates the heads, and attends. A relative overrides `attend`."""
+
     def __init__(
         self,
         scope: Scope,
@@ -128,9 +149,12 @@ class Attention:
         if self._temperature is not None:
             self._temperature(recorder, queries)
         out = self._output.input_buffer(recorder)
-        mixed = self._cache.attend(
-            recorder, queries, keys, values, recorder.buffer(out.width) if gate else out, *self._scoring
-        )
+        mixed = recorder.buffer(out.width) if gate else out
+        self.attend(recorder, x, (queries, keys, values), mixed)
         if gate:
             recorder.add(ops.Map(gate[0], out, Activation.sigmoid, factor=mixed, label="gate"))
         self._output.add_to(recorder, out, residual)
+
+    def attend(self, recorder: Recorder, x: Buffer, qkv: tuple[Buffer, Buffer, Buffer], out: Buffer) -> None:
+        """Write each head's result to `out`. `x` is the layer's input."""
+        self._cache.attend(recorder, *qkv, out, *self._scoring)

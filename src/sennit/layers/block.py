@@ -1,5 +1,6 @@
 """A transformer block: branches that each read the normed residual stream and add to it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,6 +9,9 @@ from sennit.layers.norm import Norm
 from sennit.program import ops
 from sennit.program.buffers import Buffer
 from sennit.program.recorder import Recorder
+
+# A part of a block, which changes the residual stream in place. Most are a `Branch`.
+Stage = Callable[[Recorder, Buffer], object]
 
 
 class Layer(Protocol):
@@ -18,22 +22,28 @@ class Layer(Protocol):
     def __call__(self, recorder: Recorder, x: Buffer, residual: Residual) -> None: ...
 
 
+def zeros_like(recorder: Recorder, x: Buffer) -> Buffer:
+    """A stream for a layer to add to, where its result is wanted alone."""
+    zeros = recorder.buffer(x.width)
+    recorder.add(ops.Map(x, zeros, scale=0, label="norm"))
+    return zeros
+
+
 @dataclass(frozen=True)
 class Branch:
-    """hidden += after(scale * layer(norm(hidden)))"""
+    """hidden += after(scale * layer(norm(hidden))). It has at least one of the two norms."""
 
-    norm: Norm
+    norm: Norm | None
     layer: Layer
     scale: float = 1.0
     after: Norm | None = None
 
     def __call__(self, recorder: Recorder, hidden: Buffer) -> None:
-        x = self.norm(recorder, hidden, self.layer.entry.input_buffer(recorder))
+        x = self.norm(recorder, hidden, self.layer.entry.input_buffer(recorder)) if self.norm else hidden
         if self.after is None:
             self.layer(recorder, x, Residual(hidden, self.scale))
             return
-        result = recorder.buffer(hidden.width)
-        recorder.add(ops.Map(hidden, result, scale=0, label="norm"))
+        result = zeros_like(recorder, hidden)
         self.layer(recorder, x, Residual(result, self.scale))
         self.after(recorder, result, hidden, accumulate=True)
 

@@ -1,18 +1,21 @@
-"""Multi-head latent attention without rotation, in its absorbed form.
+"""Multi-head latent attention, in its absorbed form.
 
 The cache holds one latent a token. Each head's key expansion moves onto its queries, and its value
 expansion onto its result, so prefill and decode are the same arithmetic.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
-from sennit.checkpoint import TensorSource
+from sennit.checkpoint import Config, TensorSource
 from sennit.layers.attention import KvCache
 from sennit.layers.linear import Linear, Residual
 from sennit.layers.norm import Norm
+from sennit.layers.rotary import Rotary
 from sennit.program import ops
 from sennit.program.buffers import Buffer
-from sennit.program.formats import Matrix, MatrixRows
+from sennit.program.formats import DType, Matrix, MatrixRows
 from sennit.program.recorder import Recorder
 from sennit.weights.packer import Packer
 from sennit.weights.scope import Scope
@@ -30,6 +33,18 @@ class LatentShape:
     v_head_dim: int
     q_lora_rank: int | None
 
+    @classmethod
+    def from_config(cls, config: Config) -> LatentShape:
+        return cls(
+            hidden=config.integer("hidden_size"),
+            heads=config.integer("num_attention_heads"),
+            kv_lora_rank=config.integer("kv_lora_rank"),
+            qk_nope_head_dim=config.integer("qk_nope_head_dim"),
+            qk_rope_head_dim=config.integer("qk_rope_head_dim"),
+            v_head_dim=config.integer("v_head_dim"),
+            q_lora_rank=config.integer("q_lora_rank", default=None),
+        )
+
     @property
     def cached_dim(self) -> int:
         return self.kv_lora_rank + self.qk_rope_head_dim
@@ -45,8 +60,18 @@ def _by_head(
 
 
 class LatentAttention:
-    def __init__(self, scope: Scope, shape: LatentShape, *, bias: bool) -> None:
-        self._shape = shape
+    def __init__(
+        self,
+        scope: Scope,
+        shape: LatentShape,
+        rotary: Rotary | None = None,
+        *,
+        bias: bool,
+        sharpness: float = 1.0,
+    ) -> None:
+        """`rotary` turns the rope channels, and `sharpness` multiplies the scores."""
+        self._shape, self._rotary = shape, rotary
+        self._scale = sharpness * (shape.qk_nope_head_dim + shape.qk_rope_head_dim) ** -0.5
         parts = {"kv_a_proj_with_mqa": shape.cached_dim}
         self._query_norm = None
         if shape.q_lora_rank:
@@ -101,13 +126,19 @@ class LatentAttention:
 
         # Each head's query is its nope part, moved into the latent's space, and then its rope part.
         nope_queries = recorder.buffer(shape.heads * nope, recorder.input_dtype(self._keys))
-        queries = recorder.buffer(shape.heads * key_dim, self._cache.input_dtype)
+        # From the first rope part on, the padded row is whole heads that each start with theirs.
+        dtype = self._cache.input_dtype if self._rotary is None else DType.float32
+        padded = recorder.buffer(shape.heads * key_dim + rank, dtype)
+        queries = padded.columns(0, shape.heads * key_dim)
         _by_head(recorder, x, self._nope_queries, nope_queries, x_step=0, out_step=nope)
         _by_head(recorder, nope_queries, self._keys, queries, x_step=nope, out_step=key_dim)
         _by_head(recorder, x, self._rope_queries, queries.columns(rank), x_step=0, out_step=key_dim)
+        if self._rotary is not None:
+            self._rotary(recorder, keys.columns(rank))
+            self._rotary(recorder, padded.columns(rank), key_dim)
 
         latents = recorder.buffer(shape.heads * rank, recorder.input_dtype(self._values))
-        self._cache.attend(recorder, queries, keys, None, latents, (nope + shape.qk_rope_head_dim) ** -0.5)
+        self._cache.attend(recorder, queries, keys, None, latents, self._scale)
         values = self._output.input_buffer(recorder)
         _by_head(recorder, latents, self._values, values, x_step=rank, out_step=shape.v_head_dim)
         self._output.add_to(recorder, values, residual)

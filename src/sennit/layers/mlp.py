@@ -20,6 +20,7 @@ _ACTIVATIONS = {
     "gelu_fast": Activation.gelu_tanh,
     "gelu_pytorch_tanh": Activation.gelu_tanh,
     "relu": Activation.relu,
+    "relu2": Activation.relu2,
 }
 
 
@@ -43,10 +44,12 @@ class Mlp:
         return cls(up, Linear.fused(scope, width, {"down_proj": hidden}, bias=bias))
 
     @classmethod
-    def plain(cls, scope: Scope, hidden: int, width: int, activation: Activation) -> Mlp:
-        """Without a gate, and with biases."""
-        up = Linear.fused(scope, hidden, {"up_proj": width}, bias=True, activation=activation)
-        return cls(up, Linear.fused(scope, width, {"down_proj": hidden}, bias=True))
+    def plain(
+        cls, scope: Scope, hidden: int, width: int, activation: Activation, *, bias: bool = True
+    ) -> Mlp:
+        """Without a gate."""
+        up = Linear.fused(scope, hidden, {"up_proj": width}, bias=bias, activation=activation)
+        return cls(up, Linear.fused(scope, width, {"down_proj": hidden}, bias=bias))
 
     def expand(self, recorder: Recorder, x: Buffer) -> Buffer:
         return self.entry(recorder, x, self.down.input_buffer(recorder))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sennit.cache.specs import StateSpec
+from sennit.checkpoint import Config
 from sennit.errors import CheckpointError
 from sennit.layers.linear import Linear, Residual
 from sennit.layers.norm import Norm
@@ -163,6 +164,14 @@ class KimiDeltaAttention(_DeltaRule):
             self._norm.gated(recorder, mixed, out, self._output_gate(recorder, keep), Activation.sigmoid),
             residual,
         )
+
+
+def read_step_limits(config: Config, *keys: str) -> tuple[float, float]:
+    match config.items(*keys, default=[0.0, math.inf]):
+        case [int() | float() as low, int() | float() as high] if low <= high:
+            return low, high
+        case limits:
+            raise CheckpointError(f"time_step_limit is {limits!r:.60}; expected a lower and an upper bound")
 
 
 class Mamba2(_Recurrent):

@@ -45,14 +45,15 @@ def _llama3(rope: Config, frequencies: Array) -> tuple[Array, float]:
     return frequencies * (kept + (1 - kept) / rope.positive("factor")), 1.0
 
 
+def yarn_magnitude(rope: Config, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(_stretch(rope), 1))
+
+
 def _yarn(rope: Config, frequencies: Array) -> tuple[Array, float]:
     stretch, half = _stretch(rope), len(frequencies)
 
     def channel_with(turns: float) -> float:
         return half * math.log(_original_length(rope) / (2 * math.pi * turns), rope.number("rope_theta"))
-
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(stretch, 1))
 
     low = channel_with(rope.positive("beta_fast", default=32))
     high = channel_with(rope.positive("beta_slow", default=1))
@@ -61,7 +62,11 @@ def _yarn(rope: Config, frequencies: Array) -> tuple[Array, float]:
     low, high = max(low, 0), min(high, 2 * half - 1)
     stretched = np.clip((np.arange(half) - low) / (high - low or 0.001), 0, 1)
     above, below = rope.number("mscale", default=0), rope.number("mscale_all_dim", default=0)
-    scale = magnitude(above) / magnitude(below) if above and below else magnitude(1)
+    scale = (
+        yarn_magnitude(rope, above) / yarn_magnitude(rope, below)
+        if above and below
+        else yarn_magnitude(rope, 1)
+    )
     return frequencies * (1 - stretched + stretched / stretch), rope.number("attention_factor", default=scale)
 
 
@@ -84,6 +89,12 @@ def _longrope(rope: Config, frequencies: Array) -> tuple[Array, float]:
     return _divided(rope, key, frequencies), rope.number("attention_factor", default=scale)
 
 
+def _proportional(rope: Config, frequencies: Array) -> tuple[Array, float]:
+    """Channels pair up over the whole head, and only the fastest pairs turn."""
+    turning = int(rope.positive("partial_rotary_factor", default=1) * len(frequencies))
+    return frequencies * (np.arange(len(frequencies)) < turning) / rope.positive("factor", default=1), 1.0
+
+
 # Each maps the plain frequencies to the scaled ones, and gives the factor on cos and sin.
 _SCALINGS: dict[str, Callable[[Config, Array], tuple[Array, float]]] = {
     "default": lambda _, frequencies: (frequencies, 1.0),
@@ -92,6 +103,7 @@ _SCALINGS: dict[str, Callable[[Config, Array], tuple[Array, float]]] = {
     "linear": lambda rope, frequencies: (frequencies / rope.positive("factor"), 1.0),
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }
 
@@ -113,7 +125,7 @@ class Rotary:
                 f"the rotary type (rope_type) is {kind!r}; Sennit supports {', '.join(_SCALINGS)}"
             )
         fraction = rope.positive("partial_rotary_factor", default=1)
-        width = int(head_dim * fraction)
+        width = int(head_dim * (max(fraction, 1) if kind == "proportional" else fraction))
         if width % 2 or not 0 < width <= head_dim:
             raise CheckpointError(
                 f"rotary covers {width} of a head's {head_dim} channels; expected an even part"
@@ -133,25 +145,26 @@ class Rotary:
             reach = min(_original_length(rope), rope.integer("max_position_embeddings"))
         return cls(frequencies.astype(np.float32), scale, head_dim, reach, interleaved)
 
-    def __call__(self, recorder: Recorder, heads: Buffer) -> None:
-        """Rotate every head of `heads` in place."""
+    def __call__(self, recorder: Recorder, heads: Buffer, step: int | None = None) -> None:
+        """Rotate every head of `heads` in place. They start `step` columns apart, if not side by side."""
         table = recorder.shared(
             self,
             2 * len(self.frequencies),
             lambda out: recorder.add(ops.RotaryTable(self.frequencies, out, self.scale)),
         )
-        recorder.add(ops.Rotate(heads, table, self.head_dim, interleaved=self.interleaved))
+        recorder.add(ops.Rotate(heads, table, step or self.head_dim, interleaved=self.interleaved))
 
 
 @dataclass(frozen=True)
 class Temperature:
-    """Sharpens the attention of layers without rotation, a little more after each `period` tokens."""
+    """Sharpens attention a little more after each `period` tokens."""
 
     period: float
     scale: float
+    shift: int = 1  # added to the position
 
     def __call__(self, recorder: Recorder, queries: Buffer) -> None:
         table = recorder.shared(
-            self, 1, lambda out: recorder.add(ops.TemperatureTable(out, self.period, self.scale))
+            self, 1, lambda out: recorder.add(ops.TemperatureTable(out, self.period, self.scale, self.shift))
         )
         recorder.add(ops.Map(queries, queries, factor=table, label="rotary"))

@@ -11,11 +11,11 @@ import numpy as np
 from sennit.cache.specs import Window
 from sennit.checkpoint import Config, TensorSource, to_float32
 from sennit.errors import CheckpointError
-from sennit.layers.block import Branch, Layer
+from sennit.layers.block import Branch, Layer, Stage
 from sennit.layers.linear import Embedding, Linear
 from sennit.layers.mlp import Mlp, read_activation
 from sennit.layers.norm import Norm
-from sennit.layers.rotary import Rotary
+from sennit.layers.rotary import Rotary, rope_parameters
 from sennit.layers.taps import declare_taps
 from sennit.models.names import Named, unstack_experts
 from sennit.program import ops
@@ -27,7 +27,10 @@ MAX_LAYERS = 4096
 # Where a multimodal wrapper or a bare model keeps the language model's tensors.
 _WRAPPERS = re.compile(r"^(model\.|language_model\.)*")
 # Parts that text generation doesn't use.
-_UNUSED = re.compile(r"^(mtp|visual|vision_tower|vision_model|multi_modal_projector)\.|rotary_emb\.inv_freq$")
+_UNUSED = re.compile(
+    r"^(mtp|visual|vision_(tower|model|embedder)|audio_tower|embed_(vision|audio)|multi_modal_projector)\."
+    r"|rotary_emb\.inv_freq$"
+)
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _COMPARED_ROWS = 1024
@@ -72,7 +75,7 @@ class Decoder(ABC):
         self.require_settings({"is_causal": True})
 
     @abstractmethod
-    def block(self, scope: Scope, index: int) -> Sequence[Branch]: ...
+    def block(self, scope: Scope, index: int) -> Sequence[Stage]: ...
 
     def norm(self, scope: Scope, width: int | None = None) -> Norm:
         return Norm.rms(scope, width or self.hidden_size, self.epsilon, plus_one=self.norm_plus_one)
@@ -92,7 +95,8 @@ class Decoder(ABC):
 
     def read_rotary(self, rope: Config, head_dim: int, *, interleaved: bool = False) -> Rotary:
         """The scaling also sets the context, where it is meant for another length than the config's."""
-        if not self.has_partial_rotary and (fraction := rope.number("partial_rotary_factor", default=1)) != 1:
+        may_be_partial = self.has_partial_rotary or rope.text("rope_type", default="") == "proportional"
+        if not may_be_partial and (fraction := rope.number("partial_rotary_factor", default=1)) != 1:
             raise CheckpointError(
                 f"partial_rotary_factor is {fraction:g}, but this family rotates whole heads; remove the key"
             )
@@ -100,6 +104,14 @@ class Decoder(ABC):
         rotary = Rotary.from_config(rope, head_dim, interleaved=interleaved)
         self.max_positions = rotary.max_positions or self.max_positions
         return rotary
+
+    def read_layer_rotary(
+        self, kind: str, head_dim: int, theta: float, scaling: Mapping[str, Any] | None = None
+    ) -> Rotary:
+        """From the section of `rope_parameters` for one kind of layer. `theta` is its default."""
+        section = {**self.config.section("rope_parameters").section(kind).raw, **(scaling or {})}
+        flat = Config({"max_position_embeddings": self.max_positions, "rope_parameters": section})
+        return self.read_rotary(rope_parameters(flat, theta), head_dim)
 
     def window(self, sliding: int = 0, chunk: int = 0) -> Window:
         """A window that the context never outgrows is none, and its pages can be shared without snapshots."""
@@ -166,9 +178,9 @@ class Decoder(ABC):
         *block_taps, last_tap, normed_tap = self.taps
         for block, tap in zip(self._blocks, block_taps, strict=True):
             recorder.tap(tap, hidden)
-            for branch in block:
+            for stage in block:
                 with recorder.temporaries():
-                    branch(recorder, hidden)
+                    stage(recorder, hidden)
         recorder.tap(last_tap, hidden)
         recorder.tap(
             normed_tap, hidden, lambda x: self._final_norm(recorder, x, recorder.buffer(self.hidden_size))
@@ -201,7 +213,7 @@ class PreNormDecoder(Decoder):
         width, bias = self.config.integer("intermediate_size"), self.config.flag("mlp_bias", default=False)
         return Mlp.gated(scope / "mlp", self.hidden_size, width, self.activation, bias=bias)
 
-    def block(self, scope: Scope, index: int) -> Sequence[Branch]:
+    def block(self, scope: Scope, index: int) -> Sequence[Stage]:
         return (
             Branch(self.norm(scope / "input_layernorm"), self.mixer(scope, index), self.residual_scale),
             Branch(

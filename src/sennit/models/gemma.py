@@ -99,16 +99,11 @@ class Gemma3(Gemma2):
 
     def rotaries(self) -> tuple[Rotary, Rotary]:
         """The new spelling has a section for each kind of layer. In the old, scaling is for the full ones."""
-        config, positions = self.config, self.max_positions
-
-        def read(kind: str, theta: float, scaling: Mapping[str, Any]) -> Rotary:
-            section = {**config.section("rope_parameters").section(kind).raw, **scaling}
-            flat = Config({"max_position_embeddings": positions, "rope_parameters": section})
-            return self.read_rotary(rope_parameters(flat, theta), self.heads.dim)
-
+        config, dim = self.config, self.heads.dim
+        theta, scaling = config.number("rope_theta", default=1e6), config.section("rope_scaling").raw
         return (
-            read(
-                "full_attention", config.number("rope_theta", default=1e6), config.section("rope_scaling").raw
+            self.read_layer_rotary("full_attention", dim, theta, scaling),
+            self.read_layer_rotary(
+                "sliding_attention", dim, config.number("rope_local_base_freq", default=1e4)
             ),
-            read("sliding_attention", config.number("rope_local_base_freq", default=1e4), {}),
         )

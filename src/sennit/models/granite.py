@@ -1,6 +1,5 @@
-"""Granite: Llama with four multipliers. Granite 4 mixes in Mamba2 layers, and may have experts."""
+"""Granite: Llama with four multipliers, and perhaps experts. Granite 4 mixes in Mamba2 layers."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -10,9 +9,9 @@ from sennit.layers.attention import Attention
 from sennit.layers.block import Layer
 from sennit.layers.experts import Experts, Routing
 from sennit.layers.mlp import Mlp
-from sennit.layers.recurrent import Mamba2, StateShape
+from sennit.layers.recurrent import Mamba2, StateShape, read_step_limits
 from sennit.models.llama import Llama
-from sennit.models.names import Named, split_gated, split_rows
+from sennit.models.names import Named, split_gated, split_time_steps
 from sennit.weights.scope import Scope
 
 
@@ -36,7 +35,7 @@ class Granite(Llama):
         )
 
 
-class GraniteHybrid(Granite):
+class GraniteMoe(Granite):
     renamed: ClassVar[Mapping[str, str]] = {
         "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
         "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
@@ -48,6 +47,31 @@ class GraniteHybrid(Granite):
         **Granite.defaults,
         "num_local_experts": 8,
         "num_experts_per_tok": 2,
+        "shared_intermediate_size": 0,
+    }
+
+    def feed_forward(self, scope: Scope, index: int) -> Layer:
+        config, hidden = self.config, self.hidden_size
+        experts = config.integer("num_local_experts", minimum=0, default=0)
+        width = config.integer("shared_intermediate_size", minimum=0 if experts else 1)
+        shared = Mlp.gated(scope / "shared_mlp", hidden, width, self.activation) if width else None
+        if shared is not None and not experts:
+            return shared
+        routing = Routing(experts, config.integer("num_experts_per_tok"))
+        return Experts(
+            scope / "block_sparse_moe",
+            hidden,
+            config.integer("intermediate_size"),
+            self.activation,
+            routing,
+            shared,
+        )
+
+
+class GraniteHybrid(GraniteMoe):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        **GraniteMoe.defaults,
+        "shared_intermediate_size": 1024,
         "mamba_n_heads": 128,
         "mamba_n_groups": 1,
         "mamba_d_state": 256,
@@ -85,42 +109,18 @@ class GraniteHybrid(Granite):
             activation=self.activation,
             epsilon=self.epsilon,
         )
-        match config.items("time_step_limit", default=[0.0, math.inf]):
-            case [int() | float() as low, int() | float() as high] if low <= high:
-                bias, conv_bias = (
-                    config.flag("mamba_proj_bias", default=False),
-                    config.flag("mamba_conv_bias", default=True),
-                )
-                return Mamba2(scope / "mamba", shape, (low, high), bias=bias, conv_bias=conv_bias)
-            case limits:
-                raise CheckpointError(
-                    f"time_step_limit is {limits!r:.60}; expected a lower and an upper bound"
-                )
-
-    def feed_forward(self, scope: Scope, index: int) -> Layer:
-        config, hidden = self.config, self.hidden_size
-        experts = config.integer("num_local_experts", minimum=0, default=0)
-        width = config.integer("shared_intermediate_size", minimum=0 if experts else 1)
-        shared = Mlp.gated(scope / "shared_mlp", hidden, width, self.activation) if width else None
-        if shared is not None and not experts:
-            return shared
-        routing = Routing(experts, config.integer("num_experts_per_tok"))
-        return Experts(
-            scope / "block_sparse_moe",
-            hidden,
-            config.integer("intermediate_size"),
-            self.activation,
-            routing,
-            shared,
+        return Mamba2(
+            scope / "mamba",
+            shape,
+            read_step_limits(config, "time_step_limit"),
+            bias=config.flag("mamba_proj_bias", default=False),
+            conv_bias=config.flag("mamba_conv_bias", default=True),
         )
 
     def rename(self, name: str, source: TensorSource) -> Named:
         if name.endswith(".shared_mlp.input_linear.weight"):
             yield from split_gated(name.removesuffix("input_linear.weight"), name, source)
-        elif ".mamba.in_proj." in name and source.shape:
-            heads, dt_name = self.config.integer("mamba_n_heads"), name.replace("in_proj", "in_proj.dt")
-            yield from split_rows(
-                name, source, {name: max(source.shape[0] - heads, 0), dt_name: heads}
-            ).items()
+        elif ".mamba.in_proj." in name:
+            yield from split_time_steps(name, source, self.config.integer("mamba_n_heads"))
         else:
             yield from super().rename(name, source)

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 from sennit.checkpoint import Config, TensorSource
 from sennit.errors import CheckpointError
 from sennit.layers.block import Layer
-from sennit.layers.experts import Experts, Routing
+from sennit.layers.experts import Routing
 from sennit.layers.latent import LatentAttention, LatentShape
-from sennit.layers.mlp import Mlp
 from sennit.layers.recurrent import KimiDeltaAttention, StateShape
 from sennit.models.decoder import PreNormDecoder
-from sennit.models.names import Named, split_rows
+from sennit.models.deepseek import sparse_layer
+from sennit.models.names import NUMBERED_PROJECTIONS, Named, split_rows
 from sennit.weights.scope import Scope
 
 # The hub's config has switches for variants that were never published.
@@ -24,13 +24,15 @@ _FIXED = {
 
 
 class KimiLinear(PreNormDecoder):
-    defaults: ClassVar[Mapping[str, Any]] = {"rms_norm_eps": 1e-5, "model_max_length": 1 << 20}
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "rms_norm_eps": 1e-5,
+        "model_max_length": 1 << 20,
+        "routed_scaling_factor": 2.446,
+    }
     renamed: ClassVar[Mapping[str, str]] = {
         ".block_sparse_moe.": ".mlp.",
         ".forget_gate.": ".",
-        ".w1.": ".gate_proj.",
-        ".w2.": ".down_proj.",
-        ".w3.": ".up_proj.",
+        **NUMBERED_PROJECTIONS,
     }
 
     def __init__(self, config: Config, max_model_len: int | None) -> None:
@@ -47,15 +49,7 @@ class KimiLinear(PreNormDecoder):
             "short_conv_kernel_size", default=config.integer("linear_conv_kernel_dim", default=4)
         )
         self.state = StateShape(self.hidden_size, heads, heads, dim, dim, taps, self.activation, self.epsilon)
-        self.latent = LatentShape(
-            hidden=self.hidden_size,
-            heads=config.integer("num_attention_heads"),
-            kv_lora_rank=config.integer("kv_lora_rank"),
-            qk_nope_head_dim=config.integer("qk_nope_head_dim"),
-            qk_rope_head_dim=config.integer("qk_rope_head_dim"),
-            v_head_dim=config.integer("v_head_dim"),
-            q_lora_rank=config.integer("q_lora_rank", default=None),
-        )
+        self.latent = LatentShape.from_config(config)
         self.is_full = self.layer_flags(
             "layer_types", ("full_attention",), ("linear_attention",), self._is_listed_as_full
         )
@@ -83,21 +77,7 @@ class KimiLinear(PreNormDecoder):
     def feed_forward(self, scope: Scope, index: int) -> Layer:
         if self.is_dense[index]:
             return super().feed_forward(scope, index)
-        config, scope = self.config, scope / "mlp"
-        routing = Routing(
-            experts=config.integer("num_experts", "num_local_experts"),
-            top_k=config.integer("num_experts_per_token", "num_experts_per_tok"),
-            renormalize=config.flag("moe_renormalize", "norm_topk_prob", default=True),
-            sigmoid=True,
-            has_bias=True,
-            groups=config.integer("num_expert_group", "n_group", default=1),
-            top_groups=config.integer("topk_group", default=1),
-            scale=config.number("routed_scaling_factor", default=2.446),
-        )
-        width = config.integer("moe_intermediate_size")
-        shared_width = width * config.integer("num_shared_experts", "n_shared_experts", default=1)
-        shared = Mlp.gated(scope / "shared_experts", self.hidden_size, shared_width, self.activation)
-        return Experts(scope, self.hidden_size, width, self.activation, routing, shared)
+        return sparse_layer(self, scope, Routing.biased_sigmoid(self.config))
 
     def rename(self, name: str, source: TensorSource) -> Named:
         if name.endswith(".conv1d.weight"):

@@ -24,11 +24,13 @@ _QWEN_WORDS = {"Qwen2Tokenizer": QWEN2_WORDS, "Qwen3_5Tokenizer": QWEN35_WORDS}
 _TYPE_CLASSES = {
     **dict.fromkeys(("gpt2", "phi"), "GPT2Tokenizer"),
     **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), "Qwen2Tokenizer"),
     **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
 }
 # The types whose class is used whatever the files name.
 _OVERRIDING_TYPES = (
     *("granite", "granitemoehybrid", "kimi_linear", "ministral", "mistral", "phi3"),
+    *("glm4_moe", "glm4_moe_lite", "granitemoe", "ministral3", "mistral3", "mixtral", "olmo3"),
     *("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"),
 )
 # The special tokens that a tokenizer class has when its files don't name them.
