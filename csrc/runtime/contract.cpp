@@ -73,6 +73,7 @@ void Contract::require_layout(const PageLayout& layout) const {
 
 void Contract::require_bidirectional(const Attention& op) {
   const PageLayout& layout = op.layout;
+  require_every_row();
   require_layout(layout);
   require(!op.pages && !layout.latent && !layout.quantized && !op.window.sliding && !op.window.chunk &&
               !op.slopes,
