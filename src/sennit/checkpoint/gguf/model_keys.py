@@ -100,7 +100,9 @@ class ModelKeys:
         heads = self.per_layer("attention.head_count_kv", self.num_heads)
         return ["full_attention" if count else recurrent for count in heads]
 
-    def common(self, model_type: str, *, is_causal: bool = True, kv_heads: int = 0, width: int = 0) -> Settings:
+    def common(
+        self, model_type: str, *, is_causal: bool = True, kv_heads: int = 0, width: int = 0
+    ) -> Settings:
         """Unless they are given, all layers must agree on their KV heads and their MLP's width."""
         keys = self.keys
         keys.require("attention.causal", is_causal)
