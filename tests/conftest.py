@@ -7,6 +7,8 @@ from sennit import LLM
 from sennit.machine import available_isas
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# The agents' traces, and Pydantic AI's check for updates.
+os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", ANTHROPIC_OPEN_TELEMETRY="false", DO_NOT_TRACK="1")
 pytest.register_assert_rewrite("tests.support", "tests.jobs.commands")
 
 from tests.support.cases import family_cases  # noqa: E402

@@ -13,13 +13,15 @@ import pytest
 from sennit import LLM
 from sennit.checkpoint import Checkpoint
 from tests.docs.manual import PAGES, examples
-from tests.support.checkpoints import TRAINED_MODEL, checkpoint
+from tests.support.checkpoints import AGENT_MODEL, TRAINED_MODEL, checkpoint
 from tests.support.serving import serving
 
-PRINTED_URL = "http://127.0.0.1:8000/v1"
+PRINTED_URL = "http://127.0.0.1:8000"
 # Quantizing, training and timing take too long on the trained model.
 TINY = re.compile(r"quantiz|GRPOTrainer|sennit bench")
-SLOW = re.compile(r"--ray local|import ray|GRPOTrainer|smollm\b|sennit bench")
+SLOW = re.compile(
+    r"--ray local|import ray|GRPOTrainer|smollm\b|sennit bench|1\.7B|import (agents|anthropic)|pydantic_ai"
+)
 NOT_RUN = re.compile(
     r"""\bpip\ |\ -m\ venv\ |^make\       # they install or build: see `make test-package`
     | speculators/bin|prose-states        # an environment of its own: see tests/extract/test_speculators.py
@@ -60,7 +62,7 @@ class Reader:
 
     def follow(self, example):
         model = checkpoint() if TINY.search(example.code) else Checkpoint.open(TRAINED_MODEL).folder
-        code = example.code.replace(TRAINED_MODEL, str(model))
+        code = example.code.replace(AGENT_MODEL, TRAINED_MODEL).replace(TRAINED_MODEL, str(model))
         if not example.is_python:
             self._command(code)
         elif "import ray" in code:
@@ -68,7 +70,7 @@ class Reader:
         else:
             if PRINTED_URL in code:
                 assert self._url, "the page has not started a server"
-                code = code.replace(PRINTED_URL, self._url)
+                code = code.replace(PRINTED_URL, self._url.removesuffix("/v1"))
             exec(code, self._names)
 
     def _command(self, code):

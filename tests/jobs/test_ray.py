@@ -229,6 +229,14 @@ def test_a_conversation_stays_on_one_replica(client, llm):
     assert len(used) == 2
 
 
+def test_a_response_is_continued_on_the_replica_that_stores_it(client):
+    for number in range(8):
+        responses = client.with_options(default_headers={"x-session-id": str(number)}).responses
+        first = responses.create(model="tiny", input="a", max_output_tokens=2)
+        second = responses.create(model="tiny", input="b", max_output_tokens=2, previous_response_id=first.id)
+        assert second.usage.input_tokens > first.usage.input_tokens
+
+
 def test_replicas_stream_and_refuse_as_the_server_does(client):
     options = {"model": "tiny", "prompt": "a", "max_tokens": 9, "seed": 1}
     whole = client.completions.create(**options).choices[0].text

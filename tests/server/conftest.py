@@ -1,11 +1,15 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 
-from tests.server.models import KEY, NAN_TOKEN, ORIGIN, TOOL_TEMPLATE
+from sennit import LLM
+from sennit.server.api import Api
+from sennit.server.settings import Settings
+from tests.server.models import FULL_TEMPLATE, KEY, NAN_TOKEN, ORIGIN, TOOL_TEMPLATE
 from tests.support.checkpoints import copy_checkpoint, edit_json, edit_weights
 
-pytest.register_assert_rewrite("tests.server.harness")
+pytest.register_assert_rewrite("tests.server.harness", "tests.server.dialects")
 
 
 def pytest_configure(config):
@@ -29,6 +33,22 @@ def server(hybrid_folder):
         hybrid_folder, "--max-num-seqs=8", "--max-num-batched-tokens=128", "--keep-alive-seconds=0.2"
     ) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def shown(tmp_path_factory):
+    """For each dialect, a function from a body's fields to its prompt, under a template that shows them all."""
+    folder = copy_checkpoint(tmp_path_factory.mktemp("shown"))
+    edit_json(folder / "tokenizer_config.json", chat_template=FULL_TEMPLATE)
+    with LLM(folder, threads=1) as llm:
+        api = Api(llm.engine, Settings(model_name="tiny"))
+
+        def showing(prepare):
+            return lambda **body: prepare(body).requests[0].prompt.text
+
+        yield SimpleNamespace(
+            **{name: showing(getattr(api, name)) for name in ("chat", "response", "message")}
+        )
 
 
 @pytest.fixture(scope="session")

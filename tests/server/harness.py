@@ -1,5 +1,6 @@
 """A real server process on a free loopback port."""
 
+import functools
 import json
 import math
 import re
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
@@ -20,6 +21,7 @@ from tests.support.tokenizer import EOS
 
 MODEL = "tiny"
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 _PATIENCE_SECONDS = 120
 
@@ -32,10 +34,19 @@ def wait_for(condition):
     return value
 
 
-def script(reply):
-    """Fields that make the model write `reply`, which is text or token ids, and then end."""
+def script(reply, *, then_end=True):
+    """Fields that make the model write `reply`, which is text or token ids, and then end or go on by itself."""
     tokens = reply.encode() if isinstance(reply, str) else reply
-    return {"cache_salt": SCRIPT + json.dumps([*tokens, EOS], separators=(",", ":"))}
+    return {"cache_salt": SCRIPT + "".join(map(chr, [*tokens, *[EOS] * then_end]))}
+
+
+def exchange(name, arguments, result, **fields):
+    """A call and its result, as chat messages."""
+    call = {"id": "1", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
+    return [
+        {"role": "assistant", "content": "", "tool_calls": [call], **fields},
+        {"role": "tool", "tool_call_id": "1", "content": result},
+    ]
 
 
 def strict_json(text):
@@ -50,6 +61,17 @@ def events(text):
     *data, last = [line.removeprefix("data: ") for line in text.splitlines() if line.startswith("data: ")]
     assert last == "[DONE]"
     return [strict_json(item) for item in data]
+
+
+def named_events(response):
+    """The data of a stream in which each event is named for its type."""
+    assert response.status_code == 200, response.text
+    found = []
+    for event in response.text.removesuffix("\n\n").split("\n\n"):
+        name, data = event.splitlines()
+        found.append(strict_json(data.removeprefix("data: ")))
+        assert name == f"event: {found[-1]['type']}"
+    return found
 
 
 def error_of(response, status=400):
@@ -89,11 +111,21 @@ class Server:
         self.http = httpx.Client(
             base_url=self.url, headers=self._headers, timeout=_PATIENCE_SECONDS, trust_env=False
         )
+        self._later_clients = ExitStack()
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key=key or "none",
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic
+
+        http = self._later_clients.enter_context(anthropic.DefaultHttpxClient(trust_env=False))
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=self.client.api_key, max_retries=0, http_client=http
         )
 
     def __enter__(self):
@@ -102,6 +134,7 @@ class Server:
     def __exit__(self, *_):
         self.http.close()
         self.client.close()
+        self._later_clients.close()
         self.process.kill()
         self.process.communicate()
         with self._log:

@@ -19,7 +19,7 @@ from sennit.engine.thread import EngineThread
 from sennit.text import Tokenizer
 from tests.support.engine import assert_nothing_is_held
 
-SCRIPT = "script:"  # a cache_salt that starts so goes on with the reply's token ids
+SCRIPT = "script:"  # a cache_salt that starts so goes on with the reply's token ids, as code points
 state = {"steps": math.inf, "is_doomed": False}
 engines = SimpleQueue()
 
@@ -51,7 +51,8 @@ def instrument():
     @wrap(Sequence, "append")
     def _(real, sequence, token, *args):
         if (salt := sequence.request.prompt.cache_salt or "").startswith(SCRIPT):
-            token = json.loads(salt.removeprefix(SCRIPT))[len(sequence.output.token_ids)]
+            rest = salt.removeprefix(SCRIPT)[len(sequence.output.token_ids) :]
+            token = ord(rest[0]) if rest else token
         return real(sequence, token, *args)
 
     @wrap(Tokenizer, "encode", "encode_chat", "decode")

@@ -11,3 +11,9 @@ TOOL_TEMPLATE = """{{ bos_token }}
 {%- endfor %}{{ eos_token }}{% endfor %}
 {%- if add_generation_prompt %}<|turn|>assistant{{ '\\n' }}
 {%- if enable_thinking is defined %}<think>{% if not enable_thinking %}</think>{% endif %}{% endif %}{% endif %}"""
+FULL_TEMPLATE = """{{ tools | tojson }}
+{%- for message in messages %}<|turn|>{{ message.role }} {{ message.tool_call_id }}
+{%- if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}
+{{- '\\n' + message.content }}
+{%- for call in message.tool_calls %}<tool_call>{{ call.id }} {{ call.function | tojson }}</tool_call>{% endfor %}
+{{- eos_token }}{% endfor %}{% if add_generation_prompt %}<|turn|>assistant{% endif %}"""

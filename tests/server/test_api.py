@@ -12,6 +12,8 @@ from sennit.server import wire
 from sennit.server.api import Api
 from sennit.server.app import create_app
 from sennit.server.bodies import ChatBody, CompletionBody
+from sennit.server.messages.body import MessagesBody
+from sennit.server.responses.body import ResponsesBody
 from sennit.server.settings import Settings
 from tests.support.checkpoints import copy_checkpoint, edit_json, scripted_checkpoint
 from tests.support.errors import refused
@@ -59,15 +61,17 @@ def test_odd_values_in_any_field_get_an_answer_or_a_4xx(open_llm, hybrid_folder)
     llm, rng = open_llm(hybrid_folder, max_model_len=24), random.Random(0)
     api = Api(llm.engine, SETTINGS)
     kinds = [
-        (api.completion, CompletionBody, {"prompt": "a"}),
-        (api.chat, ChatBody, {"messages": [{"role": "u", "content": ""}]}),
+        (api.completion, CompletionBody, {"prompt": "a", "max_tokens": 2}),
+        (api.chat, ChatBody, {"messages": [{"role": "u", "content": ""}], "max_tokens": 2}),
+        (api.response, ResponsesBody, {"input": "", "max_output_tokens": 2}),
+        (api.message, MessagesBody, {"messages": [{"role": "user", "content": ""}], "max_tokens": 2}),
     ]
     for prepare, kind, base in kinds:
         accepted = []
 
         def attempt(fields, prepare=prepare, base=base):
             try:
-                body = {**base, "max_tokens": 2, "seed": 0, **fields}
+                body = {**base, "seed": 0, **fields}
                 wire.encode(respond(llm, prepare(body)))
             except SennitError as error:
                 assert wire.ApiError.of(error).status < 500, body

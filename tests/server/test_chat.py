@@ -3,7 +3,7 @@ import json
 import pydantic
 import pytest
 
-from tests.server.harness import CHAT, HELLO, MODEL, events, script
+from tests.server.harness import CHAT, COMPLETIONS, HELLO, MODEL, events, exchange, script
 from tests.server.models import NAN_TOKEN
 from tests.support.tokenizer import BOS
 
@@ -205,3 +205,59 @@ def test_the_habits_of_llama_servers_clients_are_understood(server, guarded):
     for kind in ("json_object", "json_schema"):
         assert content(response_format={"type": kind, "schema": {"const": 7}}).strip() == "7"
     assert server.http.get("/models").json() == server.http.get("/v1/models").json()
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "logprobs"),
+    [
+        (CHAT, {"messages": HELLO}, {"logprobs": True, "top_logprobs": 3}),
+        (COMPLETIONS, {"prompt": "a"}, {"logprobs": 3}),
+    ],
+)
+def test_llama_servers_spellings_mean_the_same(server, path, body, logprobs):
+    def choices(**fields):
+        return server.post(path, **body, temperature=0, **fields).json()["choices"]
+
+    ours = {"max_tokens": 40, "n": 2, "return_token_ids": True, **logprobs}
+    theirs = {"n_predict": 40, "n_cmpl": 2, "return_tokens": True, "n_probs": 3, "repeat_last_n": -1}
+    assert choices(**theirs, repeat_penalty=0.3) == choices(**ours, repetition_penalty=0.3) != choices(**ours)
+    assert choices(**ours, logit_bias=[[97, 100], [98, False]])[0]["token_ids"] == [97] * 40
+
+
+def test_the_keys_that_vllm_always_sends_are_null_unless_asked_for(server):
+    chat = server.post(CHAT, messages=HELLO, **script("a")).json()
+    [choice], [completion] = chat["choices"], server.post(COMPLETIONS, prompt="a").json()["choices"]
+    for holder, keys in [
+        (chat, ["prompt_logprobs", "prompt_token_ids", "kv_transfer_params", "system_fingerprint"]),
+        (choice, ["token_ids", "logprobs"]),
+        (choice["message"], ["reasoning", "refusal"]),
+        (completion, ["prompt_logprobs", "prompt_token_ids", "token_ids", "logprobs"]),
+    ]:
+        assert [holder[key] for key in keys] == [None] * len(keys)
+
+
+def test_allowed_tools_limit_the_calls_and_leave_the_prompt(server, reply):
+    def allowing(mode):
+        allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": "shout"}}]}
+        return {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+
+    choice = reply(script(call("say", "a") + call("shout", "b")), **allowing("auto"))
+    assert (choice.message.content, calls_of(choice)) == (call("say", "a"), [("shout", {"text": "b"})])
+    forced = reply({"reasoning_effort": "none"}, **allowing("required"), parallel_tool_calls=False, seed=0)
+    assert [name for name, _ in calls_of(forced)] == ["shout"]
+    assert rendered(server, HELLO, **allowing("auto")) == rendered(server, HELLO, tools=TOOLS)
+
+
+def test_what_openai_accepts_is_accepted(server):
+    for stop in ("", [""]):
+        assert server.chat(extra=script("ab"), stop=stop, verbosity="low").choices[0].message.content == "ab"
+    expected = rendered(server, [*HELLO, {"role": "assistant", "content": "No."}, *exchange("f", {}, "")])
+    for refusal in (
+        {"content": [{"type": "refusal", "refusal": "No."}]},
+        {"content": None, "refusal": "No."},
+    ):
+        assert (
+            rendered(server, [*HELLO, {"role": "assistant", **refusal}, *exchange("f", {}, None)]) == expected
+        )
+    freeform = {"type": "custom", "custom": {"name": "patch"}}
+    assert rendered(server, HELLO, tools=[freeform, *TOOLS]) == rendered(server, HELLO, tools=TOOLS)

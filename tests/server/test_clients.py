@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from tests.server.harness import MODEL, Server, events, strict_json
+from tests.server.harness import MESSAGES, MODEL, RESPONSES, Server, events, named_events, strict_json
 from tests.support.logprobs import TOLERANCE
 
 pytestmark = pytest.mark.slow
@@ -59,25 +59,37 @@ def test_lm_eval_gets_the_loglikelihoods_of_its_hf_back_end(server, hybrid_folde
     assert [is_greedy for _, is_greedy in found] == [is_greedy for _, is_greedy in expected]
 
 
+def failure_type(reply):
+    error = reply.get("error") or {}
+    return error.get("type", error.get("code"))
+
+
 def test_schemathesis_finds_no_server_error(hybrid_folder):
     import hypothesis
     import schemathesis
 
-    statuses = Counter()
+    statuses, answered = Counter(), Counter()
     required = {"prompt": "a", "messages": [{"role": "user", "content": "a"}], "tokens": [1]}
+    required |= {"input": "a", "max_tokens": 8}
 
     def probe(case):
         """Random bodies are mostly refused at once, so each is sent again without the field at fault."""
         for _ in range(40):
             response = case.call(timeout=300)
             statuses[response.status_code] += 1
+            answered[case.path] += response.status_code == 200
             assert response.status_code < 500, response.text
             kind = response.headers["content-type"][0]
-            if kind.startswith("text/event-stream"):
+            if kind.startswith("text/event-stream") and case.path in (RESPONSES, MESSAGES):
+                last = named_events(response)[-1]
+                assert failure_type(last.get("response", last)) not in ("server_error", "api_error")
+            elif kind.startswith("text/event-stream"):
                 assert all(
                     x["error"]["type"] != "server_error" for x in events(response.text) if "error" in x
                 )
-            param = kind == "application/json" and strict_json(response.text).get("error", {}).get("param")
+            error = (kind == "application/json" and strict_json(response.text).get("error")) or {}
+            # Anthropic's shape has no param, so its message starts with the field.
+            param = error.get("message" if case.path.startswith(MESSAGES) else "param")
             field = param and re.match(r"\w*", param)[0]
             if not field or not isinstance(case.body, dict) or case.body.get(field) == required.get(field):
                 return
@@ -99,5 +111,6 @@ def test_schemathesis_finds_no_server_error(hybrid_folder):
             for mode in modes if operation.body else [modes.POSITIVE]:
                 cases = operation.as_strategy(generation_mode=mode)
                 settings(hypothesis.given(cases)(lambda case: probe(case)))()
-    print(f"responses by status: {dict(statuses)}")
+    print(f"responses by status: {dict(statuses)}; answers by route: {dict(answered)}")
     assert statuses[200] > 300
+    assert all(answered[path] > 30 for path in (RESPONSES, MESSAGES, f"{MESSAGES}/count_tokens"))

@@ -3,8 +3,8 @@ import socket
 
 import pytest
 
-from sennit.server import bodies
-from tests.server.harness import CHAT, COMPLETIONS, HELLO, error_of
+from sennit.server import api, bodies
+from tests.server.harness import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, error_of
 from tests.server.models import KEY, ORIGIN
 
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -43,7 +43,10 @@ def nested(depth):
         ({"best_of": 2}, "best_of"),
         ({"suffix": "end"}, "suffix"),
         ({"mirostat": 2}, "mirostat"),
-        ({"repeat_penalty": 1.1}, "repeat_penalty"),
+        ({"repeat_penalty": -1}, "repeat_penalty"),
+        ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "repeat_penalty"),
+        ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
+        ({"n_predict": "all"}, "n_predict"),
         ({"guided_regex": "("}, "guided_regex"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
         ({"guided_regex": "", "min_tokens": 2}, "guided_regex"),
@@ -77,6 +80,7 @@ def test_a_bad_completion_is_refused_by_field(server, fields, param):
         ({"top_logprobs": 1}, "top_logprobs"),
         ({"echo": True}, "echo"),
         ({"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
+        ({"tools": [{**TOOL, "type": "Function"}]}, "tools[0].type"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
         ({"tools": [TOOL], "tool_choice": "required", "guided_regex": "a"}, "tool_choice"),
@@ -134,6 +138,12 @@ def test_no_url_in_a_request_is_fetched(server):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/a"
         image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
         error_of(server.post(CHAT, messages=image))
+        parts = [{"type": "input_image", "image_url": url}, {"type": "input_file", "file_url": url}]
+        result = {"type": "function_call_output", "call_id": "1", "output": parts}
+        tools = [{"type": "mcp", "server_url": url}]
+        assert server.post(RESPONSES, input=[*HELLO, result], tools=tools, max_output_tokens=1).is_success
+        document = {"role": "user", "content": [{"type": "document", "source": {"type": "url", "url": url}}]}
+        assert server.post(MESSAGES, messages=[document], max_tokens=1).status_code == 400
         error_of(server.post(CHAT, messages=HELLO, guided_json={"$ref": url}))
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -170,6 +180,6 @@ def test_only_listed_hosts_and_origins_are_served(server, guarded):
 
 
 def test_no_request_thread_has_to_build_a_validator():
-    models = [x for x in vars(bodies).values() if isinstance(x, type) and issubclass(x, bodies.Body)]
-    assert bodies.TokenizeBody in models
+    models = [x for x in vars(api).values() if isinstance(x, type) and issubclass(x, bodies.Body)]
+    assert {bodies.TokenizeBody, api.ResponsesBody, api.MessagesBody} <= set(models)
     assert [model for model in models if not model.__pydantic_complete__] == []

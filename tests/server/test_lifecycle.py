@@ -8,7 +8,18 @@ import openai
 import pytest
 
 from sennit.engine.core import Stats
-from tests.server.harness import CHAT, COMPLETIONS, HELLO, Server, error_of, events, strict_json, wait_for
+from tests.server.harness import (
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    MESSAGES,
+    RESPONSES,
+    Server,
+    error_of,
+    events,
+    strict_json,
+    wait_for,
+)
 from tests.server.models import NAN_TOKEN
 from tests.support.checkpoints import checkpoint
 from tests.support.logprobs import random_tokens
@@ -45,6 +56,22 @@ def test_a_silent_stream_gets_keep_alives(server):
         assert response.headers["content-type"].startswith("text/event-stream")
         assert next(response.iter_lines()) == ": keep-alive"
     server.wait_for_metrics(num_running=0, num_waiting=0)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "event"),
+    [
+        (RESPONSES, {"input": "a"}, "response.in_progress"),
+        (MESSAGES, {"messages": HELLO, "max_tokens": 1000}, "ping"),
+    ],
+)
+def test_an_agents_silent_stream_gets_events_and_ends_when_it_leaves(server, path, body, event):
+    aborted = server.metrics()["aborted_requests_total"]
+    with server.paused():
+        with server.http.stream("POST", path, json={**body, "stream": True}) as response:
+            names = (line for line in response.iter_lines() if line.startswith("event: "))
+            assert [next(names) for _ in range(3)][1:] == [f"event: {event}"] * 2
+        server.wait_for_metrics(num_running=0, num_waiting=0, aborted_requests_total=aborted + 1)
 
 
 def test_a_slow_reader_holds_nobody_up_and_loses_nothing(server):

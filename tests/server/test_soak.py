@@ -13,14 +13,24 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.server.harness import CHAT, COMPLETIONS, HELLO, Server, events, strict_json
+from tests.server.harness import (
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    MESSAGES,
+    RESPONSES,
+    Server,
+    events,
+    named_events,
+    strict_json,
+)
 from tests.support import worst
 from tests.support.checkpoints import copy_checkpoint, edit_json
 from tests.support.families import VOCAB_SIZE
 
 NUM_ROUNDS, ROUND_REQUESTS, NUM_CLIENTS = 8, 250, 24
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
-MALFORMED = [{"temperature": -1}, {"n": "two"}, {"stop": [""]}, {"guided_regex": "("}, {"unknown": 1}]
+MALFORMED = [{"temperature": -1}, {"n": "two"}, {"stop": [1]}, {"guided_regex": "("}, {"unknown": 1}]
 EXTRAS = [
     *[{}] * 4,
     {"n": 3},
@@ -31,10 +41,37 @@ EXTRAS = [
 ]
 
 
+def agents_request(rng, text, body):
+    tool, schema = {"name": "f", "strict": rng.random() < 0.5}, {"type": "object"}
+    form = {"format": {"type": "json_schema", "schema": schema}}
+    if rng.random() < 0.5:
+        extra = rng.choice([{}, {"tools": [tool | {"input_schema": schema}]}, {"output_config": form}])
+        return MESSAGES, {**body, "messages": [{"role": "user", "content": text}], **extra}
+    body["max_output_tokens"] = body.pop("max_tokens")
+    return RESPONSES, {**body, "input": text, **rng.choice([{}, {"tools": [tool]}, {"text": form}])}
+
+
+def length_field(path):
+    return "max_output_tokens" if path == RESPONSES else "max_tokens"
+
+
+def is_finished(path, response, *, is_stream):
+    if path in (RESPONSES, MESSAGES):
+        last = named_events(response)[-1] if is_stream else strict_json(response.text)
+        status = last.get("response", last).get("status")
+        return (
+            status in ("completed", "incomplete") or last.get("stop_reason") or last["type"] == "message_stop"
+        )
+    last = events(response.text)[-1] if is_stream else strict_json(response.text)
+    return last.get("choices", [{}])[-1].get("finish_reason")
+
+
 def random_request(rng):
     shared = "".join(random.Random(rng.randrange(4)).choices("abcdefgh ", k=rng.choice([0, 30, 70])))
     text = shared + "".join(rng.choices("abcdefgh ", k=rng.randint(1, 40)))
     body = {"max_tokens": rng.randint(0, 80), "seed": rng.randrange(1000), "stream": rng.random() < 0.5}
+    if rng.random() < 0.3:
+        return agents_request(rng, text, body)
     body |= rng.choice(EXTRAS)
     if not body["stream"] and rng.random() < 0.1:
         body["hidden_states"] = {"layers": [1, -1]}
@@ -52,7 +89,7 @@ async def run_round(server, rng, tally):
         while jobs:
             path, body, fate, delay = jobs.pop()
             if fate < 0.2:
-                with server.send(path, **body | {"max_tokens": 200, "ignore_eos": True}):
+                with server.send(path, **body | {length_field(path): 200, "ignore_eos": True}):
                     await asyncio.sleep(delay)
                 tally["cancelled"] += 1
             elif fate < 0.28:
@@ -62,9 +99,13 @@ async def run_round(server, rng, tally):
             else:
                 response = await client.post(path, json=body)
                 assert response.status_code == 200, response.text
-                replies = events(response.text) if body["stream"] else [strict_json(response.text)]
-                assert replies[-1].get("choices", [{}])[-1].get("finish_reason"), replies[-1]
-                tally["completed"] += 1
+                assert is_finished(path, response, is_stream=body["stream"]), response.text
+                tally[path] += 1
+                if path == RESPONSES and not body["stream"] and fate < 0.6:
+                    follower = {"previous_response_id": response.json()["id"], "max_output_tokens": 4}
+                    response = await client.post(path, json={"input": "a", **follower})
+                    assert response.is_success or "context_length_exceeded" in response.text, response.text
+                    tally["continued"] += response.is_success
 
     async with httpx.AsyncClient(base_url=server.url, timeout=300, trust_env=False) as client:
         await asyncio.gather(*(work(client) for _ in range(NUM_CLIENTS)))
@@ -87,6 +128,7 @@ def test_a_soak_under_a_tight_budget_leaks_nothing(hybrid_folder):
     }
     print(dict(tally), counts, f"resident MiB by round: {resident}")
     assert all(counts.values())
+    assert all(tally[kind] for kind in (COMPLETIONS, CHAT, RESPONSES, MESSAGES, "continued"))
     assert not [name for name in metrics if name.startswith("responses_total:5")]
     assert resident[-1] - resident[1] < 8
 
@@ -144,12 +186,32 @@ WORST = {
             "max_tokens": 2000,
         },
     ),
+    "stored responses": (
+        RESPONSES,
+        lambda i: {
+            "input": f"{i}",
+            "tools": [{"type": "namespace", "name": "a", "description": "a" * 1_000_000, "tools": []}],
+            "max_output_tokens": 1,
+        },
+    ),
+    "counting": (
+        f"{MESSAGES}/count_tokens",
+        lambda _: {"messages": [{"role": "user", "content": "a," * 65_000}]},
+    ),
     "tokenizing": ("/tokenize", lambda _: {"prompt": "a," * 65_000, "return_token_strs": True}),
     "one word": ("/tokenize", lambda _: {"prompt": "a" * 131_000, "return_token_strs": True}),
 }
 PAST_A_LIMIT = {
     "a long prompt": (COMPLETIONS, lambda _: {"prompt": "a," * (BODY_CHARACTERS // 2)}),
     "a long chat": (CHAT, lambda _: {"messages": [{"role": "user", "content": "<s>" * 300}] * 1000}),
+    "many items": (RESPONSES, lambda _: {"input": HELLO * 16_000}),
+    "many blocks": (
+        MESSAGES,
+        lambda _: {
+            "messages": [{"role": "user", "content": [{"type": "text", "text": "a"}] * 100_000}],
+            **LONG,
+        },
+    ),
     "long text": ("/tokenize", lambda _: {"prompt": "a," * (BODY_CHARACTERS // 2)}),
     # An escape costs the parser a copy, and one emoji makes every character of a string take four bytes.
     "escaped text": (COMPLETIONS, lambda _: {"prompt": "\n".ljust(BODY_CHARACTERS)}),
@@ -230,7 +292,7 @@ def test_the_worst_client_costs_another_under_a_second_and_the_server_bounded_me
             assert server.http.post(path, content=data).status_code in (400, 413), name
             seconds[f"refusing {name}"] = time.monotonic() - started
         for name, (path, make_body) in WORST.items():  # alone, each is accepted
-            quick = {} if path == "/tokenize" else {"max_tokens": 0}
+            quick = {} if path == "/tokenize" else {length_field(path): 0}
             assert server.post(path, **make_body(0) | quick).status_code == 200, name
         for name, (path, make_body) in (WORST | PAST_A_LIMIT).items():
             seconds[f"a token beside {name}"] = flood(server, path, make_body, itertools.count(1))

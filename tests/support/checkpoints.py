@@ -12,6 +12,7 @@ from tests.support.families import COMMON, FAMILIES
 from tests.support.tokenizer import write_tokenizer
 
 TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+AGENT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # trained to call functions, and for slow tests only
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="sennit-tests-")  # removed at exit
 

@@ -19,6 +19,7 @@ class Allowance:
     compile_seconds: float = math.inf  # for a constraint that isn't cached
     max_sequences: float = math.inf
     abandoned: threading.Event = field(default_factory=threading.Event)
+    max_stored_bytes: float = math.inf  # of earlier turns, which a request names instead of sending them
 
     def check(self) -> None:
         if self.abandoned.is_set():

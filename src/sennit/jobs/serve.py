@@ -26,7 +26,7 @@ from sennit.jobs.worker import locate
 from sennit.options import EngineOptions
 from sennit.server import wire
 from sennit.server.app import create_app, read_body
-from sennit.server.responses import error_response
+from sennit.server.sending import error_response
 from sennit.server.settings import STEP_SECONDS, Settings
 from sennit.system import default_threads
 
@@ -99,7 +99,7 @@ class Gateway:
         try:
             body = bytes(await read_body(request, self._settings))
         except wire.ApiError as error:
-            return error_response(error)
+            return error_response(error, request.scope)
         session = request.headers.get("x-session-id") or await asyncio.to_thread(conversation_key, body)
         handle = self._replicas.options(stream=True, **({"session_id": session} if session else {}))
         messages = handle.respond.remote({key: request.scope[key] for key in _SCOPE_KEYS}, body)
@@ -114,11 +114,19 @@ def conversation_key(body: bytes) -> str | None:
     try:
         request = wire.decode(body)
         if not (shared := request.get("prompt_cache_key")):
-            turns = [(message["role"], message.get("content")) for message in request["messages"]]
+            messages = request.get("messages") or request["input"]
+            if isinstance(messages, str):
+                messages = [{"role": "user", "content": messages}]
+            turns = [(message.get("role"), _texts(message.get("content"))) for message in messages]
             shared = turns[: [role for role, _ in turns].index("user") + 1]
     except (InvalidArgumentError, AttributeError, KeyError, TypeError, ValueError):
         return None  # any replica can answer it, or say what is wrong with it
     return hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()
+
+
+def _texts(content: Any) -> list[Any]:
+    """Anthropic's clients mark the latest parts for caching, so those change from turn to turn."""
+    return [part.get("text") for part in content] if isinstance(content, list) else [content]
 
 
 def _from_text(key: str, value: Any) -> Any:

@@ -14,8 +14,13 @@ from sennit.server.call import Call
 from sennit.server.chat import ChatCall
 from sennit.server.completions import CompletionCall
 from sennit.server.hidden import HiddenStatesPolicy
-from sennit.server.settings import Settings
-from sennit.server.wire import ApiError, Json, blaming
+from sennit.server.messages.body import CountTokensBody, MessagesBody
+from sennit.server.messages.call import MessageCall
+from sennit.server.responses.body import ResponsesBody
+from sennit.server.responses.call import ResponseCall
+from sennit.server.responses.store import ResponseStore
+from sennit.server.settings import MAX_STORED_BYTES, Settings
+from sennit.server.wire import ApiError, Json, blaming, renaming
 
 Parsed = TypeVar("Parsed", bound=Body)
 
@@ -27,17 +32,35 @@ class Api:
         self._engine, self._intake, self._settings = engine, engine.intake, settings
         self._intake.default_params()  # a bad generation_config fails now, not at every request
         self._hidden = HiddenStatesPolicy(engine, settings)
+        self.store = ResponseStore(MAX_STORED_BYTES)
         self._created = int(time.time())
 
     def completion(self, given: Any) -> Call:
-        body = self._parse(CompletionBody, given)
-        self._check_count(len(prompts.as_batch(body.prompt)), body.n)
-        return CompletionCall(self._engine, self._settings, body, self._hidden.params(body))
+        with renaming(CompletionBody.spellings(given)):
+            body = self._parse(CompletionBody, given)
+            self._check_count(len(prompts.as_batch(body.prompt)), body.n)
+            return CompletionCall(self._engine, self._settings, body, self._hidden.params(body))
 
     def chat(self, given: Any) -> Call:
-        body = self._parse(ChatBody, given)
-        self._check_count(1, body.n)
-        return ChatCall(self._engine, self._settings, body, self._hidden.params(body))
+        with renaming(ChatBody.spellings(given)):
+            body = self._parse(ChatBody, given)
+            self._check_count(1, body.n)
+            return ChatCall(self._engine, self._settings, body, self._hidden.params(body))
+
+    def response(self, given: Any) -> Call:
+        body = self._parse(ResponsesBody, given)
+        with renaming(body.CHAT_NAMES):
+            return ResponseCall(self._engine, self._settings, body, self.store)
+
+    def message(self, given: Any) -> Call:
+        with renaming(MessagesBody.spellings(given)):
+            body = self._parse(MessagesBody, given)
+            with renaming(body.chat_names):
+                return MessageCall(self._engine, self._settings, body)
+
+    def count_tokens(self, given: Any) -> Json:
+        body = self._parse(CountTokensBody, given).as_chat()
+        return {"input_tokens": len(prompts.render(self._intake, body, body.messages).token_ids)}
 
     def render(self, given: Any) -> Json:
         body = self._parse(ChatBody, given)

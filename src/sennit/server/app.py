@@ -18,9 +18,11 @@ from sennit.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody,
 from sennit.server.call import Call
 from sennit.server.guard import Guard
 from sennit.server.lanes import Lanes
+from sennit.server.messages.body import CountTokensBody, MessagesBody
 from sennit.server.metrics import Metrics
 from sennit.server.relay import Relay
-from sennit.server.responses import CallResponse, error_response, json_response
+from sennit.server.responses.body import ResponsesBody
+from sennit.server.sending import CallResponse, error_response, json_response
 from sennit.server.settings import Settings
 from sennit.server.uploads import Uploads
 from sennit.server.wire import ApiError, Json
@@ -61,10 +63,22 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
             "/v1/chat/completions": (ChatBody, generating(api.chat)),
             "/chat/completions": (ChatBody, generating(api.chat)),  # llama-server's clients may omit /v1
             "/v1/chat/completions/render": (ChatBody, answering(api.render)),
+            "/v1/responses": (ResponsesBody, generating(api.response)),
+            "/v1/messages": (MessagesBody, generating(api.message)),
+            "/v1/messages/count_tokens": (CountTokensBody, answering(api.count_tokens)),
             "/tokenize": (TokenizeBody, answering(api.tokenize)),
             "/detokenize": (DetokenizeBody, answering(api.detokenize)),
         },
     )
+
+    @app.get("/v1/responses/{response_id}")
+    async def get_response(response_id: str) -> Response:
+        return Response(api.store.get(response_id).response, media_type="application/json")
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> Response:
+        api.store.remove(response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
 
     @app.get("/models")
     @app.get("/v1/models")
@@ -126,8 +140,8 @@ async def read_body(request: Request, settings: Settings) -> bytes:
 
 async def _on_error(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
-        return error_response(ApiError.of(error))
+        return error_response(ApiError.of(error), request.scope)
     message = f"{request.method} {request.scope['path']:.100}: {error.detail}; /openapi.json lists the routes"
-    response = error_response(ApiError(error.status_code, message))
+    response = error_response(ApiError(error.status_code, message), request.scope)
     response.headers.update(error.headers or {})
     return response

@@ -1,14 +1,29 @@
 """The request bodies. These check types and sizes, and `SamplingParams` checks its own ranges."""
 
+import functools
+import logging
 import math
 import reprlib
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from sennit.errors import InvalidArgumentError
+from sennit.server.explaining import explain
 from sennit.server.settings import MAX_LIST_LENGTH, MAX_MESSAGES, MAX_TOP_LOGPROBS
 from sennit.server.wire import Json
+
+_log = logging.getLogger("sennit.server")
 
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # a million bad items make one error
@@ -34,13 +49,57 @@ class _Object(BaseModel):
         }
 
 
+class Lenient(_Object):
+    """A part of a request to which clients add notes of their own, such as ids and hints for caches."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class OtherTool(Lenient):
+    """One that the provider would run, such as a web search, or whose input isn't JSON."""
+
+    type: str = Field(min_length=1, max_length=100)
+
+
+def offered(tools: Iterable[Item | OtherTool]) -> list[Item]:
+    """Agents send other kinds of tools unasked, so those are only left out."""
+    kept = []
+    for tool in tools:
+        if isinstance(tool, OtherTool):
+            warn_once(f"a tool of type {tool.type!r} can't be offered to the model, so it is left out")
+        else:
+            kept.append(tool)
+    return kept
+
+
+@functools.lru_cache(64)
+def warn_once(message: str) -> None:
+    """An agent repeats itself with every request."""
+    _log.warning("%s", message)
+
+
+def by_tool_type(*known: str, otherwise: str = "other") -> Discriminator:
+    """A known type is its own tag, and a tool without a type has the first."""
+
+    def tag(tool: Any) -> str:
+        kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
+        return known[0] if kind is None else kind if kind in known else otherwise
+
+    return Discriminator(tag)
+
+
 class Body(_Object):
     # Fields that never change the answer, and unsupported ones with the value at which they have no effect.
-    _IGNORED: ClassVar = frozenset(
+    IGNORED: ClassVar = frozenset(
         (
             *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
             *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "request_id", "priority"),
             *("prompt_cache_options", "id_slot", "timings_per_token", "return_progress", "keep_alive"),
+            "verbosity",  # a hint, which no template takes
+            # llama-server's settings for a context shift and for samplers that must be off
+            *("n_keep", "n_discard", "n_cache_reuse", "mirostat_tau", "mirostat_eta"),
+            *("xtc_threshold", "dynatemp_exponent"),
+            *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
         )
     )
     _NEUTRAL: ClassVar[Json] = {
@@ -51,30 +110,49 @@ class Body(_Object):
         "length_penalty": 1,
         "bad_words": [],
         "modalities": ["text"],
-        "verbosity": "medium",
         "add_special_tokens": False,
         "spaces_between_special_tokens": True,
         "include_reasoning": True,
         "functions": [],
         # llama-server's
         **dict.fromkeys(("repeat_penalty", "typical_p", "tfs_z"), 1),
-        **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "n_probs"), 0),
-        "n_predict": -1,
+        **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), 0),
+        **dict.fromkeys(("n_predict", "top_n_sigma"), -1),
+        **dict.fromkeys(("min_keep", "n_indent"), 0),
+        "post_sampling_probs": False,
+        "lora": [],
         "grammar": "",
         "reasoning_format": "auto",
     }
 
+    _SPELLINGS: ClassVar[dict[str, str]] = {}  # other names of fields, each with the field's own
+
     model: str | None = None
+
+    @classmethod
+    def spellings(cls, given: Any) -> dict[str, str]:
+        """By its own name, each field that the body gives under another."""
+        if not isinstance(given, dict):
+            return {}
+        found = {}
+        for other, own in cls._SPELLINGS.items():
+            if given.get(other) is not None and given.get(own) in (None, given[other]):
+                found[own] = other
+            elif given.get(other) not in (None, cls._NEUTRAL.get(other)):
+                raise InvalidArgumentError(f"{own} and {other} differ; expected one of them", other)
+        return found
 
     @classmethod
     def parse(cls, given: Any) -> Self:
         if not isinstance(given, dict):
             raise InvalidArgumentError(f"the body is {reprlib.repr(given)}; expected a JSON object")
-        fields = cls.model_fields
+        fields, spellings = cls.model_fields, cls.spellings(given)
+        given = given | {own: given[other] for own, other in spellings.items()}
         for name, value in given.items():
             if (
                 name not in fields
-                and name not in cls._IGNORED
+                and name not in cls.IGNORED
+                and name not in cls._SPELLINGS
                 and value not in (None, cls._NEUTRAL.get(name))
             ):
                 raise InvalidArgumentError(
@@ -84,31 +162,7 @@ class Body(_Object):
         try:
             return cls.model_validate({name: value for name, value in given.items() if name in fields})
         except ValidationError as failure:
-            raise _explain(failure, given) from None
-
-
-def _explain(failure: ValidationError, given: Any) -> InvalidArgumentError:
-    """A union fails once for each member. The deepest failures are those of the member that was meant."""
-    problems: dict[tuple[str, ...], list[Any]] = {}
-    for error in failure.errors(include_url=False)[:16]:
-        path, value = [], given
-        for position, step in enumerate(error["loc"], 1):  # its other steps are the names of members
-            if isinstance(step, int) or (isinstance(value, dict) and step in value):
-                path.append(f"[{step}]" if isinstance(step, int) else f".{step:.60}")
-                value = value[step]
-            elif error["type"] == "missing" and position == len(error["loc"]):
-                path.append(f".{step}")
-        problems.setdefault(tuple(path), []).append(error)
-    deepest = max(problems, key=len)
-    field, errors = "".join(deepest).removeprefix("."), problems[deepest]
-    if errors[0]["type"] == "missing":
-        return InvalidArgumentError(f"{field} is missing; it is required", field)
-    reasons = dict.fromkeys(
-        "Sennit doesn't support it" if error["type"] == "extra_forbidden" else error["msg"]
-        for error in errors
-    )
-    reason = ", or ".join(text.replace("Input should be", "expected") for text in reasons)
-    return InvalidArgumentError(f"{field} is {reprlib.repr(errors[0]['input'])}; {reason}", field)
+            raise explain(failure, given) from None
 
 
 class StreamOptions(_Object):
@@ -156,7 +210,6 @@ class PromptOptions(Body):
 class Sampling(_Object):
     """Fields of `SamplingParams`. Those that are left out come from the model's generation_config."""
 
-    n: int = Field(1, ge=1)
     min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None
@@ -173,8 +226,33 @@ class Sampling(_Object):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
 
+    @field_validator("stop")
+    @classmethod
+    def _empty_is_no_stop(cls, value: str | list[str]) -> list[str]:
+        return [stop for stop in ([value] if isinstance(value, str) else value) if stop]
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _pairs_are_a_mapping(cls, value: Any) -> Any:
+        """llama-server takes `[[id, bias], ...]` too, and false bans a token."""
+        if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+            value = {str(token): bias for token, bias in value}
+        if isinstance(value, dict):
+            return {token: -100 if bias is False else bias for token, bias in value.items()}
+        return value
+
 
 class GenerationBody(PromptOptions, Sampling):
+    _SPELLINGS: ClassVar = {  # llama-server's
+        "n_predict": "max_tokens",
+        "n_cmpl": "n",
+        "repeat_penalty": "repetition_penalty",
+        "return_tokens": "return_token_ids",
+    }
+
+    n: int = Field(1, ge=1)
+    n_probs: TopCount = 0  # llama-server's way to ask for logprobs, with so many of the top ones
+    repeat_last_n: int = -1  # llama-server's window for the penalties; -1 is no window
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     prompt_logprobs: TopCount | None = None
@@ -231,8 +309,28 @@ class NamedTool(_Object):
     function: FunctionName
 
 
+class AllowedTools(_Object):
+    mode: Literal["auto", "required"]
+    tools: Items[NamedTool] = Field(max_length=MAX_LIST_LENGTH)
+
+
+class ToolSubset(_Object):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class FreeformTool(OtherTool):
+    type: Literal["custom"]
+
+
+AnyTool = Annotated[
+    Annotated[Tool, Tag("function")] | Annotated[FreeformTool, Tag("custom")],
+    by_tool_type("function", "custom", otherwise="function"),
+]
+
+
 class TemplateOptions(_Object):
-    tools: Items[Tool] = Field([], max_length=MAX_LIST_LENGTH)
+    tools: Items[AnyTool] = Field([], max_length=MAX_LIST_LENGTH)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json = Field({})
@@ -248,8 +346,14 @@ class ChatBody(GenerationBody, TemplateOptions):
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | ToolSubset = "auto"
     parallel_tool_calls: bool = True
+
+    @model_validator(mode="after")
+    def _n_probs_asks_for_logprobs(self) -> Self:
+        if self.n_probs and not self.logprobs:
+            self.logprobs, self.top_logprobs = True, self.n_probs
+        return self
 
 
 class TokenizeBody(Body, TemplateOptions):

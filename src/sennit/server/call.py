@@ -1,14 +1,12 @@
 """One call of a generating endpoint: its engine requests, and the reply that their results make."""
 
-import time
-import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import CancelledError
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
+from sennit import validation as check
 from sennit.engine.allowance import allowance
 from sennit.engine.connectors import HiddenStatesParams
 from sennit.engine.engine import Engine
@@ -28,11 +26,7 @@ _BYTES_PER_LOGPROB, _BYTES_PER_LOGPROB_ROW = 8, 400  # a value and an id; a row'
 
 
 class Call(ABC):
-    """Submit `requests` to the engine. Then take `response()`, or give each delta to `chunk`."""
-
-    _ID_PREFIX: ClassVar[str]
-    _OBJECT: ClassVar[str]
-    _CHUNK_OBJECT: ClassVar[str]
+    """Submit `requests` to the engine. Then take `response()`, or stream the `events` of each delta."""
 
     def __init__(
         self, engine: Engine, settings: Settings, body: GenerationBody, taps: HiddenStatesParams | None
@@ -44,54 +38,28 @@ class Call(ABC):
         self._engine, self._settings, self._body, self._taps = engine, settings, body, taps
         self._speller = Speller(engine.intake.tokenizer, body.return_tokens_as_token_ids)
         self._constraint_field, self._constraint = _constraint(body)
-        self._head = {
-            "id": f"{self._ID_PREFIX}-{uuid.uuid4().hex}",
-            "object": self._CHUNK_OBJECT if body.stream else self._OBJECT,
-            "created": int(time.time()),
-            "model": settings.model_name,
-        }
-        self._num_streamed_tokens = 0
 
     def response(self) -> Json:
         """The whole reply. It waits for the requests, and raises `ApiError` if one failed."""
         reply: Json = settled(self.lazy_response())
         return reply
 
-    def lazy_response(self) -> Lazy:
-        samples = [(request, sample) for request in self.requests for sample in self.result(request).outputs]
+    @abstractmethod
+    def lazy_response(self) -> Lazy: ...
 
-        def choices() -> Iterator[Lazy]:
-            for index, (request, sample) in enumerate(samples):
-                whole = Delta(
-                    sample.index, sample.text, sample.token_ids, sample.logprobs, sample.finish_reason
-                )
-                choice = self._choice(index, request, whole)
-                assert choice is not None
-                yield Lazy(choice | hidden.choice_fields(request, sample.hidden_states))
+    def opening(self) -> bytes:
+        """What a stream starts with. This and the next three give server-sent events."""
+        return b""
 
-        num_tokens = sum(len(sample.token_ids) for _, sample in samples)
-        reply = Lazy(self._head, choices=choices(), usage=self._usage(num_tokens), **self._top_fields())
-        if isinstance(path := samples[0][1].hidden_states, Path):
-            reply["kv_transfer_params"] = {"hidden_states_path": str(path)}
-        return reply
+    @abstractmethod
+    def events(self, position: int, delta: Delta) -> bytes:
+        """What a delta of `requests[position]` adds, which may be nothing yet."""
 
-    def chunk(self, position: int, delta: Delta) -> Json | None:
-        """The chunk for a delta of `requests[position]`, unless it has nothing to show yet."""
-        self._num_streamed_tokens += len(delta.token_ids)
-        choice = self._choice(position * self._body.n + delta.index, self.requests[position], delta)
-        if choice is None:
-            return None
-        chunk = {**self._head, "choices": [settled(Lazy(choice))], **self._top_fields()}
-        if (options := self._body.stream_options).include_usage:
-            chunk["usage"] = (
-                self._usage(self._num_streamed_tokens) if options.continuous_usage_stats else None
-            )
-        return chunk
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
 
-    def last_chunk(self) -> Json | None:
-        if not self._body.stream_options.include_usage:
-            return None
-        return {**self._head, "choices": [], "usage": self._usage(self._num_streamed_tokens)}
+    @abstractmethod
+    def closing(self, error: ApiError | None) -> bytes: ...
 
     def result(self, request: Request) -> RequestOutput:
         try:
@@ -104,18 +72,6 @@ class Call(ABC):
         except Exception as error:
             raise ApiError.of(error) from error
 
-    @abstractmethod
-    def _choice(self, index: int, request: Request, delta: Delta) -> Json | None:
-        """What a delta adds to a choice. Without streaming, one delta holds the whole sample."""
-
-    def _top_fields(self) -> Json:
-        """What the reply, or its next chunk, has beside the choices."""
-        return {}
-
-    def _ending(self, request: Request, delta: Delta) -> Json:
-        stop_reason = delta.finish_reason and request.output.outputs[delta.index].stop_reason
-        return {"finish_reason": delta.finish_reason, "stop_reason": stop_reason}
-
     def _params(self, **options: Any) -> SamplingParams:
         body = self._body
         if body.stream and body.prompt_logprobs is not None:
@@ -123,13 +79,20 @@ class Call(ABC):
                 "prompt_logprobs is set in a stream, which carries none; turn off stream", "prompt_logprobs"
             )
         given = {name: getattr(body, name) for name in Sampling.model_fields.keys() & body.model_fields_set}
-        return self._engine.intake.default_params(
+        params = self._engine.intake.default_params(
             **given,
+            n=body.n,
             **{"prompt_logprobs": body.prompt_logprobs, **options},
             logprobs_mode=self._settings.logprobs_mode,
             structured_outputs=self._constraint,
             hidden_states=self._taps,
         )
+        has_penalty = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        if has_penalty and 0 <= body.repeat_last_n < self._engine.max_model_len:
+            raise check.refuse(
+                "repeat_last_n", body.repeat_last_n, "-1, since Sennit's penalties have no window"
+            )
+        return params
 
     def _collect(self, given: Iterable[Prompt]) -> list[Prompt]:
         """Stops making prompts as soon as they are too long together."""
@@ -171,17 +134,6 @@ class Call(ABC):
             hidden.check_inline_bytes(num_bytes)
             self.num_reply_bytes += hidden.inline_bytes(request) + _logprob_bytes(request)
             self.requests.append(request)
-
-    def _usage(self, num_completion_tokens: int) -> Json:
-        num_prompt_tokens = sum(request.num_prompt_tokens for request in self.requests)
-        return {
-            "prompt_tokens": num_prompt_tokens,
-            "completion_tokens": num_completion_tokens,
-            "total_tokens": num_prompt_tokens + num_completion_tokens,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(x.output.num_cached_tokens for x in self.requests)
-            },
-        }
 
 
 def _logprob_bytes(request: Request) -> int:

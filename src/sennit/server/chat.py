@@ -8,13 +8,17 @@ from sennit.engine.engine import Engine
 from sennit.engine.outputs import Delta
 from sennit.engine.request import Request
 from sennit.server.bodies import ChatBody
+from sennit.server.choices import ChoicesCall
 from sennit.server.logprobs import chat_logprobs, ranked_logprobs
 from sennit.server.settings import Settings
 from sennit.server.turn_call import TurnCall
 from sennit.server.wire import Json
 
+# vLLM's messages always have these, so its clients read them without looking.
+_MESSAGE_FIELDS = ("refusal", "reasoning", "reasoning_content")
 
-class ChatCall(TurnCall):
+
+class ChatCall(TurnCall, ChoicesCall):
     _ID_PREFIX = "chatcmpl"
     _OBJECT = "chat.completion"
     _CHUNK_OBJECT = "chat.completion.chunk"
@@ -40,6 +44,7 @@ class ChatCall(TurnCall):
         if not body.stream:
             for call in fields.get("tool_calls", ()):
                 del call["index"]
+            fields = fields | {name: None for name in _MESSAGE_FIELDS if name not in fields}
         choice = {
             "index": index,
             "delta" if body.stream else "message": fields,
@@ -48,12 +53,11 @@ class ChatCall(TurnCall):
         }
         if parser.num_calls and delta.finish_reason == "stop":
             choice["finish_reason"] = "tool_calls"
-        if body.return_token_ids:
-            choice["token_ids"] = delta.token_ids
+        choice["token_ids"] = delta.token_ids if body.return_token_ids else None
         return choice
 
     def _top_fields(self) -> Json:
-        fields: Json = {}
+        fields: Json = {} if self.is_stream else dict.fromkeys(("prompt_token_ids", "prompt_logprobs"))
         output = self.requests[0].output
         if self._body.return_token_ids and not self._has_sent_prompt:
             fields["prompt_token_ids"], self._has_sent_prompt = output.prompt_token_ids, True

@@ -5,14 +5,14 @@ from sennit.engine.engine import Engine
 from sennit.engine.outputs import Delta, LogprobRow
 from sennit.engine.request import Prompt, Request
 from sennit.server.bodies import CompletionBody
-from sennit.server.call import Call
+from sennit.server.choices import ChoicesCall
 from sennit.server.logprobs import Offsets, legacy_logprobs, ranked_logprobs
 from sennit.server.prompts import as_batch, completion_prompt
 from sennit.server.settings import Settings
 from sennit.server.wire import Json
 
 
-class CompletionCall(Call):
+class CompletionCall(ChoicesCall):
     _ID_PREFIX = "cmpl"
     _OBJECT = _CHUNK_OBJECT = "text_completion"
     _body: CompletionBody
@@ -22,9 +22,10 @@ class CompletionCall(Call):
     ) -> None:
         super().__init__(engine, settings, body, taps)
         self._offsets: dict[int, Offsets] = {}  # of the choices that have begun
-        counts = [x for x in (body.prompt_logprobs, body.logprobs if body.echo else None) if x is not None]
+        self._num_top = (body.n_probs or None) if body.logprobs is None else body.logprobs
+        counts = [x for x in (body.prompt_logprobs, self._num_top if body.echo else None) if x is not None]
         params = self._params(
-            max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=max(counts, default=None)
+            max_tokens=body.max_tokens, logprobs=self._num_top, prompt_logprobs=max(counts, default=None)
         )
         prompts = self._collect(
             completion_prompt(engine.intake, body, given) for given in as_batch(body.prompt)
@@ -38,7 +39,8 @@ class CompletionCall(Call):
         echoes = is_first and body.echo
         echo = self._text_of(prompt) if echoes else ""
         choice = {"index": index, "text": echo + delta.text, "logprobs": None, **self._ending(request, delta)}
-        if body.logprobs is not None:
+        choice |= dict.fromkeys(("prompt_logprobs", "prompt_token_ids", "token_ids"))  # vLLM always has them
+        if self._num_top is not None:
             tokens: list[int] = []
             rows: list[LogprobRow | None] = []
             offsets: list[int] = []

@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sennit.server.metrics import Metrics
-from sennit.server.responses import error_response
+from sennit.server.sending import error_response, route_path
 from sennit.server.settings import Settings
 from sennit.server.wire import ApiError
 
@@ -32,7 +32,7 @@ class Guard:
             await send(message)
 
         refusal = self._refusal(scope)
-        await (self._app if refusal is None else error_response(refusal))(scope, receive, counting)
+        await (self._app if refusal is None else error_response(refusal, scope))(scope, receive, counting)
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
@@ -41,15 +41,14 @@ class Guard:
             return ApiError(403, f"the Host {host!r:.80} isn't allowed; add it to --allowed-hosts")
         if (origin := headers.get("origin")) is not None and not {origin, "*"} & self._origins:
             return ApiError(403, f"the Origin {origin!r:.80} isn't allowed; add it to --allowed-origins")
-        if self._key_digest is None or scope["path"].removeprefix(scope.get("root_path", "")) == "/health":
+        if self._key_digest is None or route_path(scope) == "/health":
             return None
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        is_match = hmac.compare_digest(_digest(key.strip().encode("latin-1")), self._key_digest)
-        if is_match and scheme.lower() == "bearer":
-            return None
-        return ApiError(
-            401, "the API key is wrong or missing; send Authorization: Bearer KEY", code="invalid_api_key"
-        )
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        for key in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            if hmac.compare_digest(_digest(key.strip().encode("latin-1")), self._key_digest):
+                return None
+        message = "the API key is wrong or missing; send Authorization: Bearer KEY, or X-Api-Key: KEY"
+        return ApiError(401, message, code="invalid_api_key")
 
 
 def _digest(key: bytes) -> bytes:

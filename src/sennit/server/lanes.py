@@ -15,12 +15,11 @@ from sennit.engine.allowance import AbandonedError, Allowance, OverAllowanceErro
 from sennit.errors import SennitError
 from sennit.server import heap
 from sennit.server.call import Call
-from sennit.server.settings import Settings
+from sennit.server.settings import BYTES_PER_BODY_BYTE, Settings
 from sennit.server.uploads import Upload, Uploads
 from sennit.server.wire import ApiError
 
 Value = TypeVar("Value")
-_BYTES_PER_BODY_BYTE = 4  # a call keeps its parsed body
 
 
 @dataclass(frozen=True)
@@ -75,12 +74,12 @@ class Lanes:
     async def _climb(self, upload: Upload, work: Callable[[Any], Value], abandoned: threading.Event) -> Value:
         def attempt(lane: _Lane) -> Value | Exception:
             """An error is returned bare, since its traceback would keep the parsed body until a collection."""
-            allowance.set(Allowance(lane.compile_seconds, lane.max_sequences, abandoned))
+            allowance.set(Allowance(lane.compile_seconds, lane.max_sequences, abandoned, lane.max_body_bytes))
             try:
                 allowance.get().check()
                 result = work(upload.parse())
                 if isinstance(result, Call):
-                    result.num_bytes += _BYTES_PER_BODY_BYTE * upload.num_bytes
+                    result.num_bytes += BYTES_PER_BODY_BYTE * upload.num_bytes
                 return result
             except OverAllowanceError:
                 return OverAllowanceError()

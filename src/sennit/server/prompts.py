@@ -9,7 +9,7 @@ from sennit.engine.intake import Intake
 from sennit.engine.request import Prompt
 from sennit.engine.tokenizing import BoundedTokenizer
 from sennit.errors import PromptTooLongError
-from sennit.server.bodies import ChatBody, CompletionBody, PromptOptions, TemplateOptions
+from sennit.server.bodies import ChatBody, CompletionBody, PromptOptions, TemplateOptions, offered
 from sennit.server.settings import MAX_TEXT_TOKENS
 from sennit.server.wire import Json, blaming
 from sennit.text import ChatPrompt
@@ -78,7 +78,7 @@ def truncate(intake: Intake, body: PromptOptions, token_ids: list[int], max_toke
 
 
 def tool_schemas(body: TemplateOptions) -> list[Json] | None:
-    functions = (tool.function.model_dump(exclude_unset=True) for tool in body.tools)
+    functions = (tool.function.model_dump(exclude_unset=True) for tool in offered(body.tools))
     return [{"type": "function", "function": function} for function in functions] or None
 
 

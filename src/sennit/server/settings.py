@@ -14,6 +14,8 @@ MAX_CALL_TOKENS = 1 << 19  # of all a call's prompts, unless one context is long
 MAX_TEXT_TOKENS = 1 << 17  # of text that needn't fit the context, unless that is over half as long
 MAX_REPLY_ENTRIES = 1 << 22  # logprobs and repeated prompt tokens, over all choices
 MAX_INLINE_BYTES = 128 << 20  # of hidden states, before base64
+MAX_STORED_BYTES = 32 << 20  # of the responses that a later request can continue
+BYTES_PER_BODY_BYTE = 4  # a call keeps its parsed body
 
 STEP_SECONDS = 0.1  # a served engine's max_step_seconds, unless it is given
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")

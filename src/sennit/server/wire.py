@@ -3,7 +3,8 @@
 import base64
 import codecs
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -57,6 +58,20 @@ def blaming(field: str, *aliases: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """An `InvalidArgumentError` about a key of `names`, or a part of one, names its value instead."""
+    try:
+        yield
+    except InvalidArgumentError as error:
+        argument = error.argument or ""
+        if (field := re.split(r"[.\[]", argument)[0]) in names:
+            error.argument = names[field] + argument.removeprefix(field)
+            if str(error).startswith((f"{argument} ", f"{argument}:")):
+                error.args = (error.argument + str(error).removeprefix(argument),)
+        raise
+
+
 def decode(data: bytes | bytearray) -> Any:
     """Strict JSON. The parser also refuses lone surrogates, and nesting beyond 200 levels."""
     try:
@@ -68,6 +83,15 @@ def decode(data: bytes | bytearray) -> Any:
 
 def encode(value: Any) -> bytes:
     return _ENCODER.encode(value).encode(errors="replace")
+
+
+def event(value: Json, *, name: str | None = None) -> bytes:
+    """A server-sent event."""
+    data = encode(value)
+    if not data.isascii():  # some clients split lines at these too
+        for character in "\x85\u2028\u2029":
+            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return (b"" if name is None else b"event: %b\n" % name.encode()) + b"data: %b\n\n" % data
 
 
 class Lazy(dict[str, Any]):

@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from sennit.engine.outputs import Delta
 from sennit.server import wire
 from sennit.server.call import Call
+from sennit.server.messages import errors as messages_errors
 from sennit.server.patience import PatientSend
 from sennit.server.relay import Relay, Ticket
 from sennit.server.settings import Settings
@@ -31,10 +32,16 @@ def json_response(body: Json) -> Response:
     return Response(wire.encode(body), media_type="application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    return Response(
-        wire.encode(error.body()), error.status, _ERROR_HEADERS.get(error.status), "application/json"
-    )
+def error_response(error: ApiError, scope: Scope) -> Response:
+    """In the shape of the route's dialect."""
+    is_anthropic = route_path(scope).startswith("/v1/messages")
+    data = wire.encode(messages_errors.error_body(error) if is_anthropic else error.body())
+    return Response(data, error.status, _ERROR_HEADERS.get(error.status), "application/json")
+
+
+def route_path(scope: Scope) -> str:
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
 
 
 class CallResponse(Response):
@@ -77,7 +84,7 @@ class CallResponse(Response):
         if ticket.is_abandoned:
             return
         if ticket.error is not None:
-            return await error_response(_logged(ticket.error))(scope, receive, send)
+            return await error_response(_logged(ticket.error), scope)(scope, receive, send)
         pieces = self._pieces()
         data = await asyncio.to_thread(_take, pieces)
         headers = [(b"content-type", b"application/json")]
@@ -100,18 +107,19 @@ class CallResponse(Response):
 
     async def _stream(self, ticket: Ticket, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        if opening := self._call.opening():
+            await self._write(send, opening)
         loop = asyncio.get_running_loop()
         deadline = loop.time() + self._settings.keep_alive_seconds
         while ticket.deltas or not ticket.is_over:
             data = await self._next_events(ticket, deadline)
             # Tokens that show nothing, as in a tool call, are silence too.
             if data or loop.time() >= deadline:
-                await self._write(send, data or b": keep-alive\n\n")
+                await self._write(send, data or self._call.keep_alive())
                 deadline = loop.time() + self._settings.keep_alive_seconds
         if ticket.is_abandoned:
             return
-        last = self._call.last_chunk() if ticket.error is None else _logged(ticket.error).body()
-        await self._write(send, _event(last) + b"data: [DONE]\n\n", more=False)
+        await self._write(send, self._call.closing(ticket.error and _logged(ticket.error)), more=False)
 
     async def _next_events(self, ticket: Ticket, deadline: float) -> bytes:
         """Empty if the deadline comes first, or the deltas show nothing."""
@@ -130,7 +138,7 @@ class CallResponse(Response):
         return self._events(deltas)
 
     def _events(self, deltas: list[tuple[int, Delta]]) -> bytes:
-        return b"".join(_event(self._call.chunk(position, delta)) for position, delta in deltas)
+        return b"".join(self._call.events(position, delta) for position, delta in deltas)
 
 
 def _take(pieces: Iterator[bytes]) -> bytes:
@@ -141,16 +149,6 @@ def _take(pieces: Iterator[bytes]) -> bytes:
         if len(data) >= _WRITE_BYTES:
             break
     return bytes(data)
-
-
-def _event(chunk: Json | None) -> bytes:
-    if chunk is None:
-        return b""
-    data = wire.encode(chunk)
-    if not data.isascii():  # some clients split lines at these too
-        for character in "\x85\u2028\u2029":
-            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
-    return b"data: %b\n\n" % data
 
 
 def _logged(error: ApiError) -> ApiError:
