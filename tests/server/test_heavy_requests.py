@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import io
 import json
 import resource
 import socket
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from sennit.engine.allowance import OverAllowanceError, allowance
+from sennit.errors import PromptTooLongError
 from sennit.server import connections, patience, uploads, wire
 from sennit.server.lanes import Lanes
 from sennit.server.settings import MAX_TEXT_TOKENS, Settings
@@ -56,6 +58,20 @@ def test_text_that_need_not_fit_the_context_is_bounded_too(server, path, body):
 
 def test_a_body_of_too_many_values_is_refused_unparsed(server):
     assert "arrays and objects" in error_of(server.post(COMPLETIONS, prompt=[[]] * 140_000), 413)["message"]
+
+
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+def test_text_is_counted_in_characters_before_it_is_parsed(ensure_ascii):
+    def parse(num_characters):
+        data = json.dumps(
+            ["é" + "a" * 9] * 10 + ["a" * (num_characters - 10**5 - 100), "日" * 10**5],
+            ensure_ascii=ensure_ascii,
+        ).encode()
+        return uploads.Upload(io.BytesIO(data), len(data), Settings.max_body_bytes).parse()
+
+    assert len(parse((1 << 22) - 100)) == 12
+    with pytest.raises(PromptTooLongError, match="4194304 characters"):
+        parse((1 << 22) + 100)
 
 
 @pytest.mark.parametrize("shift", range(4))

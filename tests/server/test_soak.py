@@ -216,16 +216,21 @@ PAST_A_LIMIT = {
     # An escape costs the parser a copy, and one emoji makes every character of a string take four bytes.
     "escaped text": (COMPLETIONS, lambda _: {"prompt": "\n".ljust(BODY_CHARACTERS)}),
     "wide text": (COMPLETIONS, lambda _: {"prompt": "🦊".rjust(BODY_CHARACTERS)}),
+    "wide text to parse": (COMPLETIONS, lambda _: {"prompt": "🦊".rjust(4_190_000)}),
     "a chat to count": ("/tokenize", lambda _: {"messages": user("a," * (BODY_CHARACTERS // 2))}),
     "a wide chat": ("/tokenize", lambda _: {"messages": user("<s>🦊".rjust(BODY_CHARACTERS))}),
-    "a wide chat to render": ("/tokenize", lambda _: {"messages": user("<s>🦊".rjust(2_000_000))}),
+    "a wide chat to render": ("/tokenize", lambda _: {"messages": user("<s>🦊".rjust(1_040_000))}),
     "trusted special strings": (
         "/tokenize",
-        lambda _: {"messages": [{"role": "system", "content": "<s>" * 690_000}, *user("<s>")]},
+        lambda _: {"messages": [{"role": "system", "content": "<s>" * 340_000}, *user("<s>")]},
     ),
-    "special strings": ("/tokenize", lambda _: {"messages": user("<s>" * 690_000)}),
+    "special strings": ("/tokenize", lambda _: {"messages": user("<s>" * 340_000)}),
     "a large schema": (CHAT, lambda _: {"messages": HELLO, "guided_json": {"enum": list(range(500_000))}}),
     "many keys": (CHAT, lambda _: {"messages": [HELLO[0] | {f"{key:050}": 1000 for key in range(260_000)}]}),
+    "many short keys": (
+        CHAT,
+        lambda _: {"messages": [HELLO[0] | {f"{key:014}": 1000 for key in range(260_000)}]},
+    ),
     "many values": (COMPLETIONS, lambda _: {"prompt": [[]] * (BODY_CHARACTERS // 4)}),
     "many ids": (COMPLETIONS, lambda _: {"prompt": [300] * 500_000}),
     "a deep schema": (

@@ -11,7 +11,7 @@ from sennit.text import ChatPrompt, Tokenizer
 # No vocabulary has tokens this long on average, so longer text is refused without looking at it.
 _MAX_CHARACTERS_PER_TOKEN = 256
 # Rendering copies a chat several times, at up to four bytes a character. So long text has a tighter limit.
-_LONG_TEXT_CHARACTERS, _MAX_CHARACTERS_PER_LONG_TEXT_TOKEN = 1 << 21, 16
+_LONG_TEXT_CHARACTERS, _CHARACTERS_PER_CONTEXT_TOKEN = 1 << 20, 16
 _CHARACTERS_PER_VALUE = 16  # what a template writes around a value of a message or a tool, roughly
 
 
@@ -22,6 +22,7 @@ class BoundedTokenizer:
     tokenizer: Tokenizer
     max_tokens: int
     too_long: Callable[[str], InvalidArgumentError]
+    max_model_len: int | None = None  # if `max_tokens` is more than the context
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) > self._max_characters:
@@ -48,7 +49,9 @@ class BoundedTokenizer:
 
     @property
     def _max_characters(self) -> int:
-        long_text = max(_LONG_TEXT_CHARACTERS, _MAX_CHARACTERS_PER_LONG_TEXT_TOKEN * self.max_tokens)
+        long_text = max(
+            _LONG_TEXT_CHARACTERS, _CHARACTERS_PER_CONTEXT_TOKEN * (self.max_model_len or self.max_tokens)
+        )
         return min(_MAX_CHARACTERS_PER_TOKEN * self.max_tokens, long_text)
 
     def _watch(self, num_tokens: int) -> None:

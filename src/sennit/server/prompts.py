@@ -28,7 +28,7 @@ def roomy_tokenizer(intake: Intake, purpose: str) -> BoundedTokenizer:
             f"the text has {size}, and at most {most} tokens are handled at once; split it"
         )
 
-    return BoundedTokenizer(intake.need_tokenizer(purpose), most, too_long)
+    return BoundedTokenizer(intake.need_tokenizer(purpose), most, too_long, intake.max_model_len)
 
 
 def completion_prompt(intake: Intake, body: CompletionBody, given: str | list[int]) -> Prompt:

@@ -10,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 from starlette.requests import ClientDisconnect, Request
 
+from sennit.errors import PromptTooLongError
 from sennit.server import wire
 from sennit.server.settings import Settings
 from sennit.server.wire import ApiError
@@ -18,6 +19,7 @@ _SMALL_BYTES = 64 << 10  # a larger body waits for its turn in a temporary file
 _MAX_WAITING_BODIES = 64  # of the largest size
 # Parsed, "[]," takes 20 times its size. So there are limits on values, and on arrays and objects among them.
 _BYTES_PER_VALUE, _BYTES_PER_CONTAINER = 32, 128
+_BYTES_PER_CHARACTER = 4  # which one emoji makes every character of a string take
 _SCANNED_TOGETHER = 1 << 18
 
 
@@ -32,8 +34,11 @@ class Upload:
         return self.file.read()
 
     def parse(self) -> Any:
-        data = self.read()
-        _check_values(data, max(self.max_bytes, Settings.max_body_bytes))
+        data, max_bytes = self.read(), max(self.max_bytes, Settings.max_body_bytes)
+        if _check_values(data, max_bytes) > (most := max_bytes // _BYTES_PER_CHARACTER):
+            raise PromptTooLongError(
+                f"the body's text is over the limit of {most} characters; shorten it, or raise --max-body-size"
+            )
         return wire.decode(data)
 
 
@@ -74,12 +79,15 @@ class Uploads:
             raise ApiError(429, "too many large bodies are waiting; try again later", code="queue_full")
 
 
-def _check_values(data: bytes, max_bytes: int) -> None:
-    """Counts the commas, colons and brackets outside strings, before anything is built."""
+def _check_values(data: bytes, max_bytes: int) -> int:
+    """Counts the commas, colons and brackets outside strings, before anything is built.
+
+    Returns about how many characters the strings have, or the size of a body that is too small to matter.
+    """
     max_values, max_containers = max_bytes // _BYTES_PER_VALUE, max_bytes // _BYTES_PER_CONTAINER
     if len(data) <= max_containers:
-        return
-    num_values = num_containers = 0
+        return len(data)
+    num_values = num_containers = num_characters = 0
     is_in_string, carried = False, b""
     for start in range(0, len(data), _SCANNED_TOGETHER):
         piece = (
@@ -89,6 +97,8 @@ def _check_values(data: bytes, max_bytes: int) -> None:
         codes = np.frombuffer(piece, np.uint8)
         inside = np.logical_xor.accumulate(codes == ord('"')) ^ is_in_string
         is_in_string, outside = bool(inside[-1]), codes[~inside].tobytes()
+        is_continuation = (codes & 0xC0) == 0x80
+        num_characters += int(np.count_nonzero(inside & ~is_continuation)) - 5 * piece.count(b"\\u")
         num_values += outside.count(b",") + outside.count(b":")
         num_containers += outside.count(b"[") + outside.count(b"{")
         if num_values > max_values or num_containers > max_containers:
@@ -97,3 +107,4 @@ def _check_values(data: bytes, max_bytes: int) -> None:
                 f"the body is over the limit of {max_values} keys and values, or of {max_containers} arrays "
                 "and objects; send less at once",
             )
+    return num_characters
