@@ -30,6 +30,14 @@ def prepare_folder(model: str) -> Path:
     return folder
 
 
+def random_twin(folder: Path) -> Path:
+    """A checkpoint with another's config and random weights."""
+    twin = CACHE / "shapes" / f"random-{folder.name}"
+    if not twin.is_dir():
+        _write_random_checkpoint(folder / "config.json", twin)
+    return twin
+
+
 def prepare_file(name: str, peer: LlamaCpp) -> tuple[str, Path]:
     """A label for MODEL:TYPE, and its GGUF file."""
     model, _, kind = name.partition(":")

@@ -47,6 +47,8 @@ SECTIONS = {
     "quantised-qwen3_5": Section("benchmarks.compare qwen3_5-0.8b --quantization int8,int4"),
     "quality": Section("benchmarks.quality", rounds_flag=None),
     "speculation": Section("benchmarks.speculation"),
+    "drafting": Section("benchmarks.drafting"),
+    "mtp": Section("benchmarks.mtp"),
     "server": Section("benchmarks.server"),
     "hidden-states": Section("benchmarks.hidden_states"),
     "rollouts": Section("benchmarks.rollout"),

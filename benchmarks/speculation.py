@@ -18,12 +18,15 @@ from sennit.bench.report import cpu_name
 PROMPTS = tomllib.loads(Path(__file__).with_name("speculation_prompts.toml").read_text())
 NUM_SINGLE_CHATS = 3
 CONTEXT_TOKENS = 2048
+SEED = 0
 
 
-def run_sennit(llm, conversations, max_tokens):
+def run_sennit(llm, conversations, max_tokens, temperature=0):
     """Totals for the decoding that follows the last first token, and the replies."""
     before = llm.stats()
-    outputs = llm.chat(conversations, SamplingParams(temperature=0, max_tokens=max_tokens))
+    outputs = llm.chat(
+        conversations, SamplingParams(temperature=temperature, seed=SEED, max_tokens=max_tokens)
+    )
     after, replies = llm.stats(), [output.outputs[0].token_ids for output in outputs]
     prefilled = max(output.metrics.first_token_time for output in outputs)
     return Counter(
@@ -34,10 +37,11 @@ def run_sennit(llm, conversations, max_tokens):
     ), replies
 
 
-def run_peer(program, gguf, threads, prompt, max_tokens, draft_tokens):
+def run_peer(program, gguf, threads, prompt, max_tokens, draft_tokens, temperature=0, more_flags=()):
     """The same totals. With no drafted tokens, the program's loop is plain decoding."""
     with tempfile.NamedTemporaryFile("r", errors="replace") as log:
-        flags = ["-m", gguf, "-t", threads, "-fa", "on", "-c", CONTEXT_TOKENS, "--temp", 0, "--no-escape"]
+        flags = ["-m", gguf, "-t", threads, "-fa", "on", "-c", CONTEXT_TOKENS, "--no-escape", *more_flags]
+        flags += ["--temp", temperature, "--seed", SEED, "--top-k", 0, "--top-p", 1, "--min-p", 0]
         # It stops one token after the number that it is given.
         flags += ["-n", max_tokens - 1, "--spec-draft-n-max", draft_tokens, "--log-file", log.name]
         run(program, *flags, "-p", prompt)
@@ -51,10 +55,10 @@ def run_peer(program, gguf, threads, prompt, max_tokens, draft_tokens):
     return Counter(tokens=tokens - 1, seconds=seconds, drafted=drafted, accepted=accepted)
 
 
-def lookup_program():
+def peer_program(name):
     peer = LlamaCpp.build("native")
     peer.checked_features(machine.isa())
-    if not (program := peer.programs / "llama-lookup").is_file():
+    if not (program := peer.programs / name).is_file():
         run("cmake", "--build", peer.programs.parent, "--target", program.name)
     return program
 
@@ -108,7 +112,7 @@ def main():
     model, peer = arguments.model, None
     if not arguments.no_peer:
         model, gguf = prepare(model)
-        peer = partial(run_peer, lookup_program(), gguf, arguments.threads)
+        peer = partial(run_peer, peer_program("llama-lookup"), gguf, arguments.threads)
     # The step limit lets all 16 prompts share a step, so that the streams start together.
     options = {"dtype": "bfloat16", "max_num_batched_tokens": CONTEXT_TOKENS, "enable_prefix_caching": False}
     open_llm = partial(LLM, model, threads=arguments.threads, **options)

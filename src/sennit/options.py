@@ -29,7 +29,7 @@ _ADVICE = {
     "enforce_eager": "there is no compile step; leave it out",
     "trust_remote_code": "a model's code is never run; leave it out",
     "enable_chunked_prefill": "prefill is always chunked; use max_num_batched_tokens",
-    "speculative_config": "prompt lookup is on by default; use speculation",
+    "speculative_config": "prompt lookup is on by default; use speculation or draft_model",
     "seed": "use SamplingParams(seed=...)",
     "logprobs_mode": "use SamplingParams(logprobs_mode=...)",
 }
@@ -101,6 +101,9 @@ class EngineOptions:
         _DISK_LIMIT, str, f"The most that they take there; {_DISK_LIMIT} by default."
     )
     speculation: bool | Proposer = _option(True, bool, "Verify guessed tokens in each step.")  # noqa: RUF009
+    draft_model: str | os.PathLike[str] | None = _option(  # noqa: RUF009
+        None, str, "A small model with the same vocabulary, or a draft head, that guesses tokens."
+    )
     keep_quantized: bool = _option(
         True, bool, "Keep a large model that is quantized at load, for the next start."
     )
@@ -160,6 +163,11 @@ class EngineOptions:
             raise check.refuse(
                 "speculation", self.speculation, "True, False or an object with propose(context)"
             )
+        if self.draft_model is not None:
+            if not isinstance(self.draft_model, str | os.PathLike) or not os.fspath(self.draft_model):
+                raise check.refuse("draft_model", self.draft_model, "a GGUF file, a folder or a hub id")
+            if self.device != "cpu":
+                raise check.refuse("draft_model", self.draft_model, "none on a GPU; leave it out")
         if self.max_step_seconds is not None:
             self.max_step_seconds = check.number(
                 "max_step_seconds", self.max_step_seconds, 0, 3600, above=True

@@ -55,7 +55,7 @@ def test_lookup_takes_any_token_id():
 
 def test_a_reply_that_quotes_its_prompt_takes_few_steps_by_default(open_llm, tmp_path):
     text = list(range(60, 125))
-    llm = open_llm(scripted_checkpoint(tmp_path, text))
+    llm = engine.without_clock(open_llm(scripted_checkpoint(tmp_path, text)))
     [output] = llm.generate([text + text[:1]], SamplingParams(temperature=0, max_tokens=64))
     assert output.outputs[0].token_ids == text[1:] and llm.stats().num_steps <= 12
 
@@ -67,7 +67,7 @@ def test_the_draft_length_falls_to_none_and_recovers(open_llm):
 
     params = SamplingParams(max_tokens=260, seed=1, ignore_eos=True)
     drafts = Lapsing(open_llm(speculation=False).generate([PROMPTS[0]], params))
-    llm = open_llm(speculation=drafts)
+    llm = engine.without_clock(open_llm(speculation=drafts))
 
     def rows_by_position(core):
         request, rows = engine.make_request(llm, PROMPTS[0], params), {}
@@ -87,7 +87,7 @@ def test_larger_batches_draft_less_and_16_streams_nothing(open_llm):
     drafts = RightDrafts(open_llm(speculation=False).generate(PROMPTS, PARAMS))
     drafted = []
     for count in (1, 8, 16):
-        llm = open_llm(speculation=drafts)
+        llm = engine.without_clock(open_llm(speculation=drafts))
         llm.generate(PROMPTS[:count], PARAMS)
         drafted.append(llm.stats().num_drafted_tokens / count)
     assert drafted[0] > drafted[1] > drafted[2] == 0

@@ -55,11 +55,6 @@ def events(monkeypatch):
     return counts
 
 
-def fill_with_nan(core):
-    for pool in core.model.cache.budget.pools:
-        pool.memory.units.fill(0xFF)
-
-
 @cross_product(seeds=range(9))
 def test_any_schedule_gives_the_bits_of_solo_runs(family, isa, dtype, seed, open_llm, events):
     rng = random.Random(f"{family} {isa} {dtype} {seed}")
@@ -85,7 +80,7 @@ def test_any_schedule_gives_the_bits_of_solo_runs(family, isa, dtype, seed, open
             drafts.attach(busy)
         events.clear()
         requests = [engine.make_request(busy, *job) for job in jobs]
-        engine.on_engine(busy, fill_with_nan)
+        engine.on_engine(busy, engine.fill_with_nan)
         engine.on_engine(busy, lambda core, requests=requests: engine.churn(core, requests, rng, abort_at=25))
         for request, alone in zip(requests, expected, strict=True):
             assert request.future.cancelled() or request.future.result(timeout=10).finished

@@ -80,6 +80,7 @@ def simulated_core(num_pages=100, **options):
         cache=CacheManager(layout, num_pages * PAGE_BYTES, CpuBackend()),
         provenance=engine.SIMULATED,
         executors={"main": executor},
+        drafter=None,
     )
     core = EngineCore(model)
     executor.scheduler = core.scheduler

@@ -12,13 +12,17 @@ import numpy as np
 import pytest
 
 from benchmarks.llama_cpp import CACHE
+from sennit import SamplingParams
+from sennit.load import drafter as loading
 from tests.support.checkpoints import random_model, save
+from tests.support.drafters import Watch
 from tests.support.logprobs import random_tokens
 
 pytestmark = pytest.mark.slow
 
 REQUIREMENTS = ["speculators==0.9.0", "torch==2.13.0"]
 READER = Path(__file__).with_name("speculators_reader.py")
+HEAD = Path(__file__).with_name("speculators_head.py")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_eagle3.py"
 SENNIT = [sys.executable, "-m", "sennit"]
 OPTIONS = ["--dtype", "bfloat16", "--threads", "1"]
@@ -106,7 +110,52 @@ def test_its_generator_collects_the_servers_files(peer, model, dataset, endpoint
     assert_holds_the_rows(tmp_path / "result.npz", open_llm(model, dtype="bfloat16"))
 
 
-def test_the_example_trains_a_draft(peer, extracted, tmp_path):
+def test_the_example_trains_a_draft_that_sennit_runs(peer, model, extracted, open_llm, tmp_path):
     output = run(peer, EXAMPLE, extracted, "--steps", 12, "--out", tmp_path)
     before, after = map(float, re.findall(r"held-out loss \w+: (\S+)", output))
     assert after < before and (tmp_path / "model.safetensors").is_file()
+    llm = Watch(open_llm(model, draft_model=tmp_path)).llm
+    llm.generate([ROWS[0]], SamplingParams(ignore_eos=True))
+    assert llm.stats().num_drafted_tokens
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {
+            "type": "llama",
+            "num_layers": 1,
+            "draft_vocab_size": 97,
+            "norm_before_fc": True,
+            "norm_output": True,
+        },
+        {
+            "type": "qwen3",
+            "num_layers": 2,
+            "draft_vocab_size": 301,
+            "fc_norm": True,
+            "norm_before_residual": False,
+        },
+    ],
+    ids=lambda settings: settings["type"],
+)
+def test_its_head_gives_the_same_logits_in_sennit(settings, peer, model, open_llm, tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "QUANTIZATION", None)
+    plain, params = open_llm(model, speculation=False), SamplingParams(max_tokens=30, seed=0, ignore_eos=True)
+    expected = plain.generate([ROWS[0]], params)
+    text = ROWS[0] + expected[0].outputs[0].token_ids
+    np.savez(tmp_path / "given.npz", token_ids=text, states=plain.hidden_states([text], [2, 4, 5])[0])
+    settings = {"norm_before_residual": True, "target_layer_ids": [2, 4, 5]} | settings
+    run(peer, HEAD, model, tmp_path / "head", tmp_path / "given.npz", json.dumps(settings))
+    theirs = np.load(tmp_path / "head" / "expected.npz")
+
+    watch = Watch(open_llm(model, draft_model=tmp_path / "head"), expected)
+    watch.llm.generate([ROWS[0]], params)
+    # speculators feeds back only true tokens, so guesses that follow a wrong one have no counterpart.
+    shared = {
+        key: row for key, row in watch.logits.items() if text[: len(key[0] + key[1])] == [*key[0], *key[1]]
+    }
+    assert watch.accepted_lengths == {0, 1, 2, 3} and {len(draft) for _, draft in shared} == {0, 1, 2}
+    for (tokens, draft), logits in shared.items():
+        np.testing.assert_allclose(logits, theirs["logits"][len(draft), len(tokens) - 2], atol=1e-3)
+    assert {guess.token for guess in watch.guesses.values()} <= set(theirs["token_ids"].tolist())

@@ -12,7 +12,10 @@ import numpy as np
 import pytest
 
 from benchmarks import llama_cpp
+from sennit import SamplingParams
+from sennit.load import drafter as loading
 from tests.support.checkpoints import edit_json, edit_weights, random_model, save
+from tests.support.drafters import Watch
 from tests.support.families import COMPARED_TOKENS, FAMILIES
 from tests.support.logprobs import TOLERANCE, random_tokens, reference_score, score
 
@@ -102,7 +105,11 @@ def _with_draft_layer(tensors):
         if ".layers.1." in name
     }
     norm = tensors["model.norm.weight"]
-    return tensors | drafting | {"mtp.fc.weight": norm.repeat(len(norm), 2), "mtp.norm.weight": norm.clone()}
+    for shift, name in enumerate(("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")):
+        drafting[f"mtp.{name}.weight"] = norm.roll(shift)
+    return (
+        tensors | drafting | {"mtp.fc.weight": tensors["model.embed_tokens.weight"][: len(norm)].repeat(1, 2)}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -128,10 +135,18 @@ def converted(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_logprobs_match_transformers(case, converted, open_llm, record_property):
+def test_logprobs_match_transformers(case, converted, open_llm, record_property, monkeypatch):
+    monkeypatch.setattr(loading, "QUANTIZATION", None)
     model, folder = converted[case]
     llm = open_llm(max(folder.glob("*.gguf")), dtype="float32")
     tokens = random_tokens(COMPARED_TOKENS)
     error = np.abs(score(llm, tokens) - reference_score(model, tokens)).max()
     record_property("largest_error", float(error))
     assert error <= TOLERANCE
+    if CASES[case][2].get("mtp"):
+        watches = Watch(llm), Watch(open_llm(folder, dtype="float32"))
+        for watch in watches:
+            watch.llm.generate([tokens[:20]], SamplingParams(temperature=0, max_tokens=8, ignore_eos=True))
+        ours, expected = (watch.logits for watch in watches)
+        assert ours.keys() == expected.keys() and len(ours) > 5
+        assert max(np.abs(ours[key] - expected[key]).max() for key in ours) <= 1e-3

@@ -32,6 +32,11 @@ def required_pools(core):
     return [cache.pools[track] for track in cache.layout.required_tracks]
 
 
+def fill_with_nan(core):
+    for pool in core.model.cache.budget.pools:
+        pool.memory.units.fill(0xFF)
+
+
 def budget_for(llm, num_tokens):
     layout = on_engine(llm, lambda core: core.model.cache.layout)
     return sequence_bytes(layout, Budget(1), num_tokens, MAX_STEP_TOKENS)
@@ -112,6 +117,18 @@ def assert_nothing_is_held(core):
     assert cache.budget.live_slabs == 0
 
 
+def drafting_freely(llm):
+    """Time is worth nothing to its policy, so every draft is as long as it can be."""
+    on_engine(llm, lambda core: core._speculator).policy.rate = lambda num_rows: 0.0
+    return llm
+
+
+def without_clock(llm):
+    """Its policy keeps the costs that it starts with, so its drafts don't depend on the machine."""
+    on_engine(llm, lambda core: core._speculator).policy.rows.observe = lambda *_: None
+    return llm
+
+
 class ScriptedDrafts:
     """A proposer that knows the replies, and goes wrong after each number of tokens in turn."""
 
@@ -154,8 +171,7 @@ class ScriptedDrafts:
             observe(chunk, num_accepted)
 
         speculator.observe = watch
-        speculator._least_chance = lambda num_rows: 1e-300
-        return llm
+        return drafting_freely(llm)
 
 
 class RightDrafts(ScriptedDrafts):

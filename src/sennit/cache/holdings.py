@@ -48,6 +48,10 @@ class Holding(ABC):
         """Lengthen the reserved step to `end`, with tokens that may be rejected."""
         return self.reserve(start, end, end, allocate)
 
+    def reserve_guess(self, start: int, position: int, allocate: Allocate) -> bool:
+        """Get ready to compute one token, after guesses from `start` on. The state at `start` must stay."""
+        return self.reserve_draft(start, position + 1, allocate)
+
     def acceptance_table(self, num_accepted: int) -> list[int]:
         """For the plan that applies accepted tokens to state. Rows need none: they are in place already."""
         return []
@@ -113,6 +117,7 @@ class StateSlot(Holding):
         self._position = 0
         self._snapshot: int | None = None  # the state, until the first step has run
         self._own: int | None = None
+        self._guessed: int | None = None  # a drafter's state after its guesses
         self._source = NO_UNIT
         self._stores: list[tuple[int, int]] = []  # of the reserved step; the last is into the own slot
 
@@ -133,6 +138,16 @@ class StateSlot(Holding):
 
     def reserve_draft(self, start: int, end: int, allocate: Allocate) -> bool:
         return True  # the step still stores the state that precedes the draft
+
+    def reserve_guess(self, start: int, position: int, allocate: Allocate) -> bool:
+        if self._guessed is None:
+            self._guessed = allocate(self.pool)
+        if self._guessed is None:
+            return False
+        self.table = state_table(
+            self._current() if position == start else self._guessed, [(1, self._guessed)]
+        )
+        return True
 
     def acceptance_table(self, num_accepted: int) -> list[int]:
         assert self._own is not None
@@ -157,7 +172,7 @@ class StateSlot(Holding):
         return 1
 
     def units(self) -> list[int]:
-        return [unit for unit in (self._snapshot, self._own) if unit is not None]
+        return [unit for unit in (self._snapshot, self._own, self._guessed) if unit is not None]
 
     def _current(self) -> int:
         return self.units()[0]

@@ -1,5 +1,6 @@
 """Gives sequences their cache: what the prefix tree already has, then new units from the pools."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -68,6 +69,18 @@ class Backing(Protocol):
         """Touch no unit again. The pools are about to be reset."""
 
 
+class Guest(Protocol):
+    """A drafter. It has a lease of its own beside some of the manager's, in a manager from `beside`."""
+
+    def end_lease(self, lease: Lease) -> None: ...
+
+    def give_way(self) -> bool:
+        """Close one of its leases. False if there is none."""
+
+    def forget(self) -> None:
+        """The pools have been reset, and the tree is a new one."""
+
+
 def sequence_bytes(layout: CacheLayout, budget: Budget, num_tokens: int, step_tokens: int) -> int:
     """The budget that one sequence needs to reach `num_tokens`."""
     return sum(budget.round_up(group.bytes_for(num_tokens, step_tokens)) for group in layout.groups)
@@ -90,10 +103,21 @@ class CacheManager:
     """
 
     def __init__(self, layout: CacheLayout, budget_bytes: int, backend: Backend) -> None:
-        self.layout = layout
         self.budget = Budget(budget_bytes)
-        self.group_pools = {group: Pool(self.budget, group.unit_bytes, backend) for group in layout.groups}
+        groups = dict.fromkeys(layout.tracks)  # a drafter's too
+        self.group_pools = {group: Pool(self.budget, group.unit_bytes, backend) for group in groups}
         self.pools = [self.group_pools[group] for group in layout.tracks]  # by track
+        self._serve(layout)
+        self.reset()
+
+    def beside(self, layout: CacheLayout) -> "CacheManager":
+        """A manager for a drafter's tracks, in the same budget and tree. It is valid until `reset`."""
+        other = copy.copy(self)
+        other._serve(layout)
+        return other
+
+    def _serve(self, layout: CacheLayout) -> None:
+        self.layout = layout
         self._required_tracks = list(layout.required_tracks)
         holdings = self._new_holdings(_NOTHING)
         self.snapshot_tracks = [track for track, holding in holdings.items() if holding.needs_snapshot]
@@ -101,7 +125,7 @@ class CacheManager:
         self.paged_tracks = [track for track, holding in holdings.items() if not holding.needs_snapshot]
         self._token_bytes = sum(self.pools[track].unit_bytes for track in self.paged_tracks) / PAGE_TOKENS
         self.backing: Backing | None = None
-        self.reset()
+        self.guest: Guest | None = None
 
     @property
     def memories(self) -> list[PoolMemory]:
@@ -123,6 +147,8 @@ class CacheManager:
             if group.spec.is_optional
         }
         self.tree = PrefixTree(self.pools, page_worth, optional_worth)
+        if self.guest is not None:
+            self.guest.forget()
 
     def release(self) -> None:
         """Forget everything, and return the memory to the system."""
@@ -187,6 +213,12 @@ class CacheManager:
             for holding in lease.holdings.values()
         )
 
+    def reserve_guess(self, lease: Lease, position: int) -> bool:
+        return all(
+            holding.reserve_guess(lease.num_computed, position, self.allocate)
+            for holding in lease.holdings.values()
+        )
+
     def plan_snapshots(self, lease: Lease, end: int) -> None:
         """Have the reserved step capture the snapshot points that it passes, as far as memory allows."""
         for position in sorted(point for point in lease.snapshot_points if point <= end):
@@ -205,6 +237,8 @@ class CacheManager:
 
     def close(self, lease: Lease, *, keep: bool = True) -> None:
         """End a lease between steps. With `keep`, all that it computed stays in the tree."""
+        if self.guest is not None:
+            self.guest.end_lease(lease)
         if keep and lease.num_computed:
             self._capture(lease, lease.num_computed, is_fork=False)
             self._publish(lease)
@@ -240,7 +274,9 @@ class CacheManager:
         self.tree.touch(node)
 
     def _evict(self) -> bool:
-        return self.tree.evict() or (self.backing is not None and self.backing.give_way())
+        return self.tree.evict() or any(
+            each is not None and each.give_way() for each in (self.backing, self.guest)
+        )
 
     def _new_holdings(self, asked: OptionalRows) -> dict[int, Holding]:
         return {

@@ -101,6 +101,18 @@ class TapSpec(CacheSpec):
         return self.layer_bytes
 
 
+@dataclass(frozen=True)
+class FeedSpec(PagedSpec):
+    """What a draft head reads: a row of float32 for every token, with no gap between pages."""
+
+    @classmethod
+    def of_width(cls, hidden_size: int) -> "FeedSpec":
+        return cls("draft input", PAGE_TOKENS * 4 * hidden_size, (hidden_size,))
+
+    def unit_bytes(self, num_layers: int) -> int:
+        return self.layer_bytes
+
+
 @dataclass(eq=False)
 class CacheGroup:
     """Layers with equal specs, which share a pool."""
@@ -131,7 +143,14 @@ class CacheLayout:
     @property
     def required_tracks(self) -> dict[int, CacheGroup]:
         """Those that every sequence holds."""
-        return {track: group for track, group in enumerate(self.tracks) if not group.spec.is_optional}
+        tracks = enumerate(self.tracks)
+        return {
+            track: group for track, group in tracks if group in self.groups and not group.spec.is_optional
+        }
+
+    def beside(self) -> "CacheLayout":
+        """For a drafter: groups of its own, whose tracks are numbered together with these."""
+        return CacheLayout(tracks=self.tracks)
 
     def declare(self, spec: CacheSpec) -> CacheSlice:
         group = next((group for group in self.groups if group.spec == spec), None)

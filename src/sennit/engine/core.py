@@ -93,12 +93,11 @@ class EngineCore:
         self._step_seconds = self._native_seconds = 0.0
         self._courier, self._array_courier = Courier(), Courier()  # arrays never wait for a slow connector
         self._pacer = Pacer(model.work, options.max_step_seconds) if options.max_step_seconds else None
-        self._speculator = None
+        self._speculator = self._feed_track = None
         if options.speculation is not False:
             proposer = PromptLookup() if options.speculation is True else options.speculation
-            self._speculator = Speculator(
-                proposer, model.cache, model.work, model.decoder.vocab_size, model.limits.max_model_len
-            )
+            self._speculator = Speculator(proposer, model)
+            self._feed_track = None if model.drafter is None else model.drafter.feed_track
 
     @property
     def has_work(self) -> bool:
@@ -129,11 +128,14 @@ class EngineCore:
                 return self.archive.wait(_BACKLOG_WAIT_SECONDS)
             courier = self._courier if self._courier.is_behind else self._array_courier
             return courier.wait(_BACKLOG_WAIT_SECONDS)
-        step = build_step(chunks)
+        step = build_step(chunks, self._feed_track)
         result = self._executor.run(step)
         if self._pacer is not None:
             self._pacer.observe(chunks, len(step.output_rows), time.perf_counter() - started)
+        before = self._native_seconds
         self._commit(chunks, result)
+        if self._speculator is not None:
+            self._speculator.end_step(chunks, self._native_seconds - before)
         self._num_steps += 1
         self._step_seconds += time.perf_counter() - started
 
@@ -150,13 +152,16 @@ class EngineCore:
         if self.archive is not None:
             self.archive.close()
         self.model.cache.release()
-        self.model.cache.backing = None  # a cycle would keep the pools until a collection
+        self.model.cache.backing = self.model.cache.guest = (
+            None  # a cycle would keep the pools until a collection
+        )
 
     def stats(self) -> Stats:
-        scheduler, cache = self.scheduler, self.model.cache
+        scheduler, cache, drafter = self.scheduler, self.model.cache, self.model.drafter
+        guesser = self._speculator and self._speculator.guesser
         group_bytes: dict[str, int] = {}
         for group, pool in cache.group_pools.items():
-            kind = group.spec.kind
+            kind = group.spec.kind if group in cache.layout.groups else "draft"
             group_bytes[kind] = group_bytes.get(kind, 0) + pool.num_live * pool.unit_bytes
         return Stats(
             num_running=len(scheduler.running),
@@ -172,8 +177,8 @@ class EngineCore:
             num_preemptions=scheduler.num_preemptions,
             num_chunk_tables=self._executor.num_chunk_tables,
             step_seconds=self._step_seconds,
-            native_seconds=self._native_seconds,
-            weight_bytes=self.model.weights.num_bytes,
+            native_seconds=self._native_seconds + (guesser.drafter.native_seconds if guesser else 0),
+            weight_bytes=self.model.weights.num_bytes + (drafter.weights.num_bytes if drafter else 0),
             cache_bytes=cache.budget.committed_bytes,
             cache_budget_bytes=cache.budget.limit_bytes,
             cache_group_bytes=group_bytes,

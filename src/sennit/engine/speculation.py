@@ -1,27 +1,26 @@
-"""Decides how many tokens to draft for each sequence, and keeps a faulty proposer from doing harm."""
+"""Chooses each sequence's draft, from the proposer or the drafter, and keeps a faulty proposer from doing harm."""
 
 import logging
-import math
 import operator
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from weakref import WeakKeyDictionary, WeakSet
 
-from sennit.cache.manager import CacheManager
+from sennit.engine.drafter import Drafter
+from sennit.engine.guessing import Guesser, judge
+from sennit.engine.policy import MAX_PLAIN_ROWS, Odds, Plan, Policy
 from sennit.engine.request import Request, Sequence
 from sennit.engine.scheduler import Chunk
+from sennit.load.loader import LoadedModel
 from sennit.program.limits import MAX_DRAFT_ROWS
-from sennit.program.program import Work
 from sennit.proposers import DraftContext, Proposer
 
 # With the token before them, 12 rows: whole tiles on every instruction set.
 MAX_DRAFT_TOKENS = 11
-# The chance of being accepted at which a drafted token pays for its row. It grows with the batch, as the
-# step turns from reading weights to multiplying, and passes 1 at 13 sequences.
-_BASE_CHANCE, _CHANCE_PER_SEQUENCE = 0.12, 0.07
-# The weight that a sequence's record keeps after each draft.
+# The weight that a proposer's record on a sequence keeps after each draft.
 _MEMORY = 0.8
+_NO_PLAN = Plan(0, 0.0)
 
 _log = logging.getLogger("sennit")
 
@@ -29,72 +28,90 @@ _log = logging.getLogger("sennit")
 @dataclass(slots=True)
 class _Record:
     context: DraftContext
-    guess: int | None = None  # the draft's first token, which is judged even when it isn't verified
-    hits: float = 0.0
-    misses: float = 0.0
-
-    def draft_length(self, least_chance: float) -> int:
-        chance = (self.hits + 0.5) / (self.hits + self.misses + 1)
-        return int(math.log(least_chance) / math.log(chance))
+    odds: Odds
+    proposed: list[int] = field(default_factory=list)  # in this step; it is judged even if it isn't verified
 
 
 class Speculator:
-    def __init__(
-        self, proposer: Proposer, cache: CacheManager, work: Work, vocab_size: int, max_model_len: int
-    ) -> None:
+    """A step calls `draft`, then `observe` for each chunk, and then `end_step`."""
+
+    def __init__(self, proposer: Proposer, model: LoadedModel) -> None:
         self.num_drafted = self.num_accepted = 0
-        self._proposer, self._cache = proposer, cache
-        self._vocab_size, self._max_model_len = vocab_size, max_model_len
-        # Another row reads other experts, so that share of the weights isn't free for it.
-        self._routed_share = work.routed_bytes / work.weight_bytes
+        self.policy = Policy(model.work, model.drafter.work if model.drafter else None)
+        self.guesser = None
+        if model.drafter is not None:
+            drafter = model.cache.guest = Drafter(model.drafter, model.cache)
+            self.guesser = Guesser(drafter, self.policy, model.options.max_step_seconds)
+        self._proposer, self._cache = proposer, model.cache
+        self._vocab_size, self._max_model_len = model.decoder.vocab_size, model.limits.max_model_len
         self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
         self._barred: WeakSet[Request] = WeakSet()
+        self._only_decodes = False  # this step, and with few enough rows for drafts
+        self._accepted_before = 0
 
     def draft(self, chunks: list[Chunk], max_tokens: int) -> list[Chunk]:
         """The chunks, with drafts for those that decode, from the rows and the memory that the step can spare."""
         num_rows = sum(chunk.end - chunk.start for chunk in chunks)
-        if (chance := self._least_chance(num_rows)) >= 1:
+        self._only_decodes, self._accepted_before = 0 < num_rows <= MAX_PLAIN_ROWS, self.num_accepted
+        if not self._only_decodes:
             return chunks
-        spare = min(max_tokens - num_rows, MAX_DRAFT_ROWS)
+        spare, rate = min(max_tokens - num_rows, MAX_DRAFT_ROWS), self.policy.rate(num_rows)
+        drafts: dict[int, list[int]] = {}  # by seat
+        rivals, num_proposed = [], 0
+        for chunk in chunks:
+            request = chunk.sequence.request
+            room = min(
+                spare, MAX_DRAFT_TOKENS, request.max_length - chunk.end - 1, request.max_chunk_tokens - 1
+            )
+            if not chunk.sequence.is_decoding:
+                self._only_decodes = False
+            elif room > 0 and request not in self._barred:
+                drafts[chunk.seat], plan = self._proposal(chunk.sequence, rate, num_rows + num_proposed, room)
+                rivals.append((chunk, room, plan))
+                num_proposed += plan.length
+        if self.guesser is not None and self._only_decodes:  # a prompt's first token never waits for it
+            drafts |= {seat: draft for seat, draft in self.guesser.draft(rivals, num_rows).items() if draft}
         drafted = []
         for chunk in chunks:
-            draft = self._draft(chunk, spare, chance)
-            drafted.append(chunk._replace(draft=tuple(draft)) if draft else chunk)
-            spare -= len(draft)
+            draft = drafts.get(chunk.seat, [])[:spare]
+            if draft and self._cache.reserve_draft(chunk.lease, chunk.end + len(draft)):
+                chunk = chunk._replace(draft=tuple(draft))
+            drafted.append(chunk)
+            spare -= len(chunk.draft)
         return drafted
 
     def observe(self, chunk: Chunk, num_accepted: int) -> None:
         """Learn from a chunk whose tokens have been appended."""
-        record = self._records.get(chunk.sequence)
-        if record is None or record.guess is None or len(chunk.sequence.tokens) <= chunk.end:
-            return
-        hits = num_accepted if chunk.draft else int(chunk.sequence.tokens[-1] == record.guess)
-        record.hits = _MEMORY * record.hits + hits
-        record.misses = _MEMORY * record.misses + (hits < max(len(chunk.draft), 1))
-        record.guess = None
         self.num_drafted += len(chunk.draft)
         self.num_accepted += num_accepted
+        sampled = chunk.sequence.tokens[chunk.end :]
+        if (record := self._records.get(chunk.sequence)) is not None and record.proposed:
+            record.odds.add(*judge(record.proposed, sampled))
+            record.proposed = []
+        if self.guesser is not None and self._only_decodes:
+            self.guesser.observe(chunk, sampled)
 
-    def _draft(self, chunk: Chunk, spare_rows: int, least_chance: float) -> list[int]:
-        sequence, request = chunk.sequence, chunk.sequence.request
-        room = min(
-            spare_rows, MAX_DRAFT_TOKENS, request.max_length - chunk.end - 1, request.max_chunk_tokens - 1
-        )
-        if room <= 0 or not sequence.is_decoding or request in self._barred:
-            return []
+    def end_step(self, chunks: list[Chunk], seconds: float) -> None:
+        """`seconds` are those of the target's programs."""
+        if not self._only_decodes or seconds <= 0:
+            return
+        num_drafted = sum(len(chunk.draft) for chunk in chunks)
+        batch = [(chunk.sequence.output.index, chunk.sequence.request.output.request_id) for chunk in chunks]
+        self.policy.rows.observe(batch, len(chunks) + num_drafted, seconds)
+        guessing = 0.0 if self.guesser is None else self.guesser.cost
+        self.policy.observe(len(chunks), num_drafted, self.num_accepted - self._accepted_before, guessing)
+
+    def _proposal(self, sequence: Sequence, rate: float, num_rows: int, room: int) -> tuple[list[int], Plan]:
+        """As much of the proposer's draft as pays."""
         if (record := self._records.get(sequence)) is None:
-            context = DraftContext(request.output.request_id, sequence.index, [])
-            record = self._records[sequence] = _Record(context)
-        length = min(room, record.draft_length(least_chance))
-        draft = self._propose(sequence, record.context, max(length, 1))
-        record.guess = draft[0] if draft else None
-        if length and draft and self._cache.reserve_draft(chunk.lease, chunk.end + len(draft)):
-            return draft
-        return []
-
-    def _least_chance(self, num_rows: int) -> float:
-        chance = _BASE_CHANCE + _CHANCE_PER_SEQUENCE * num_rows
-        return chance + self._routed_share * (1 - chance)
+            context = DraftContext(sequence.request.output.request_id, sequence.index, [])
+            record = self._records[sequence] = _Record(context, Odds(_MEMORY))
+        chance = record.odds.chance(0.5, 1)
+        plan = self.policy.plan(rate, num_rows, room, chance)
+        proposed = record.proposed = self._propose(sequence, record.context, max(plan.length, 1))
+        if len(proposed) < plan.length:
+            plan = self.policy.plan(rate, num_rows, len(proposed), chance) if proposed else _NO_PLAN
+        return proposed[: plan.length], plan
 
     def _propose(self, sequence: Sequence, context: DraftContext, limit: int) -> list[int]:
         room = self._max_model_len - len(sequence.tokens)

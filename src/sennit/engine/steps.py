@@ -14,7 +14,8 @@ def count_accepted(draft: Sequence[int], sampled: Sequence[int]) -> int:
     return count
 
 
-def build_step(chunks: Sequence[Chunk]) -> StepInput:
+def build_step(chunks: Sequence[Chunk], feed_track: int | None = None) -> StepInput:
+    """On `feed_track`, every sequence stores rows for a draft head."""
     step = StepInput.empty(_last_tap(chunks))
     for index, chunk in enumerate(chunks):
         sequence, seat = chunk.sequence, chunk.seat
@@ -30,6 +31,8 @@ def build_step(chunks: Sequence[Chunk]) -> StepInput:
                 step.copies.extend((track, *holding.copy))
         for track in chunk.lease.asked.tracks:
             step.taps.extend((index, track))
+        if feed_track is not None:
+            step.taps.extend((index, feed_track))
         _add_outputs(step, chunk, first_row)
     return step
 

@@ -28,6 +28,7 @@ class Heads:
     queries: int
     kv: int
     dim: int
+    inputs: int | None = None  # of the projections, unless they read `hidden` channels
 
     @classmethod
     def from_config(cls, config: Config) -> Heads:
@@ -126,7 +127,10 @@ class Attention:
         query_width, kv_width = heads.queries * heads.dim, heads.kv * heads.dim
         parts = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
         self.entry = Linear.fused(
-            scope, heads.hidden, parts | ({"q_proj.gate": query_width} if gated else {}), bias=bias
+            scope,
+            heads.inputs or heads.hidden,
+            parts | ({"q_proj.gate": query_width} if gated else {}),
+            bias=bias,
         )
         self._output = Linear.fused(scope, query_width, {"o_proj": heads.hidden}, bias=bias)
         self._norms = (

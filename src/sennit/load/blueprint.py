@@ -107,9 +107,15 @@ class Blueprint:
     """Every layer is built, and has declared its weights and its state. No memory is touched yet."""
 
     def __init__(
-        self, config: Config, stored: Mapping[str, TensorSource], options: EngineOptions, backend: Backend
+        self,
+        config: Config,
+        stored: Mapping[str, TensorSource],
+        options: EngineOptions,
+        backend: Backend,
+        layout: CacheLayout | None = None,
     ) -> None:
         self.options = options
+        self.other_bytes = 0  # of a drafter's weights
         self.pooling = Pooling.of(config)
         if self.pooling.mode and not any(name.endswith("lm_head.weight") for name in stored):
             # A language model that was trained to embed is saved without its head, and never uses one.
@@ -141,14 +147,14 @@ class Blueprint:
             )
         precision = replace(precision, quantized_kv=options.kv_cache_dtype == "int8")
         self.weights = Weights(backend, precision, self.tensors)
-        self.layout = CacheLayout()
+        self.layout = layout or CacheLayout()
         self.model.declare(Scope(self.weights, self.layout))
 
     def budget_bytes(self) -> int:
         """By default at most half of the memory that the weights leave."""
         if self.options.cache_memory is not None:
             return int(self.options.cache_memory)
-        spare = max(self.weights.backend.available_memory() - self.weights.num_bytes, 0)
+        spare = max(self.weights.backend.available_memory() - self.weights.num_bytes - self.other_bytes, 0)
         longest = self._sufficient_budget(self.options.max_model_len or self.model.max_positions)
         return min(spare // 2, max(_USUAL_BUDGET_BYTES, 2 * longest))
 

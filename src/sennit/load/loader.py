@@ -1,5 +1,6 @@
 """From a checkpoint to a model that is ready for its first step."""
 
+import logging
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,12 +17,15 @@ from sennit.errors import CheckpointError, InvalidArgumentError, SennitError
 from sennit.fingerprint import build_fingerprint
 from sennit.load.blueprint import Blueprint, Limits, Model
 from sennit.load.calibration import measure_importance
+from sennit.load.drafter import DraftSource, LoadedDrafter
 from sennit.models.encoder import Encoder
 from sennit.options import EngineOptions
 from sennit.program.program import Work
 from sennit.program.protocols import Backend, Executor
 from sennit.program.recorder import Recorder
 from sennit.weights.weights import Progress, Weights
+
+_log = logging.getLogger("sennit")
 
 
 @dataclass
@@ -36,6 +40,7 @@ class LoadedModel:
     cache: CacheManager
     executors: Mapping[str, Executor]  # "main", and "acceptance" if the model has recurrent layers
     work: Work  # of the main program
+    drafter: LoadedDrafter | None
     provenance: Provenance
     pooling: Pooling
 
@@ -110,14 +115,26 @@ def load_model(
     options: EngineOptions,
     identity: str | None = None,
     on_progress: Progress | None = None,
+    drafts: DraftSource | None = None,
 ) -> LoadedModel:
     """`identity` names the config and the weights. Without one, they are taken to be like no others."""
     blueprint = prepare(config, stored, options)
     weights, decoder, backend = blueprint.weights, blueprint.model, blueprint.weights.backend
     limits = blueprint.limits()
+    drafter = None
+    if drafts is not None:
+        try:
+            drafter = drafts.design(blueprint)
+        except CheckpointError as error:
+            if drafts.checkpoint is not None:
+                raise
+            _log.warning("Only prompt lookup will draft, since %s", error)  # nobody asked for this head
+            return load_model(config, stored, options, identity, on_progress)
+        limits = blueprint.limits()
     whole_rows = limits.max_model_len if isinstance(decoder, Encoder) else 0  # it can't take a text in chunks
     try:
-        recorder = Recorder(backend, max(options.max_num_batched_tokens, whole_rows))
+        new_recorder = Recorder if drafter is None else drafter.target_recorder
+        recorder = new_recorder(backend, max(options.max_num_batched_tokens, whole_rows))
         decoder.forward(recorder)
         programs = recorder.programs()
         cache = CacheManager(blueprint.layout, limits.budget_bytes, backend)
@@ -137,7 +154,7 @@ def load_model(
         weights.load(blueprint.tensors, on_progress)
     provenance = Provenance(
         weights=identity or _unique_identity(),
-        options=options.deciding(),
+        options=options.deciding() + (() if drafter is None else drafter.deciding),
         backend=backend.name,
         build=build_fingerprint(),
     )
@@ -150,6 +167,7 @@ def load_model(
         cache=cache,
         executors=executors,
         work=Work.of(programs["main"]),
+        drafter=None if drafter is None else drafter.load(cache),
         provenance=provenance,
         pooling=blueprint.pooling,
     )

@@ -11,12 +11,15 @@ from sennit.checkpoint import Checkpoint, Config, TensorSource
 from sennit.checkpoint.adapter import Adapter
 from sennit.checkpoint.quantized import SavedQuantization
 from sennit.errors import CheckpointError, InvalidArgumentError
+from sennit.load.drafter import DraftSource, blaming
 from sennit.load.kept import KeptWeights
 from sennit.load.loader import LoadedModel, design, load_model
 from sennit.load.merging import require_floats, weights_identity
 from sennit.load.progress import show_progress
 from sennit.options import EngineOptions
 from sennit.text import Tokenizer
+
+_COMPARED_TOKENS = 1000
 
 
 def open_and_load(
@@ -38,12 +41,46 @@ def open_and_load(
     if options.load_format != "dummy":
         refuse_rounding_again(checkpoint, options)
         stored = checkpoint.tensors()
+    drafts = _find_drafter(checkpoint, stored, options)
     with ThreadPoolExecutor(1) as executor:
         parsing = executor.submit(Tokenizer.load, checkpoint.tokenizer_source, chat_template)
-        loaded = _load_kept(checkpoint, stored, options) or _load(
-            checkpoint, checkpoint.config, stored, options
+        loaded = _load_kept(checkpoint, stored, options, drafts) or _load(
+            checkpoint, checkpoint.config, stored, options, drafts
         )
         return checkpoint, loaded, parsing.result()
+
+
+def _find_drafter(
+    checkpoint: Checkpoint, stored: Mapping[str, TensorSource], options: EngineOptions
+) -> DraftSource | None:
+    if options.speculation is False or options.device != "cpu":
+        return None
+    if options.draft_model is None:
+        return DraftSource(None, stored)
+    with blaming(f"the draft model {options.draft_model}"):
+        drafter = Checkpoint.open(options.draft_model)
+        if (theirs := Tokenizer.load(drafter.tokenizer_source)) and (
+            ours := Tokenizer.load(checkpoint.tokenizer_source)
+        ):
+            _require_same_tokens(theirs, ours)
+    return DraftSource(drafter, {})
+
+
+def _require_same_tokens(drafter: Tokenizer, model: Tokenizer) -> None:
+    """A sample is enough. Relatives differ in their special tokens, which costs only a few guesses."""
+    sizes = [each.backend.get_vocab_size() for each in (drafter, model)]
+    for token in range(0, min(sizes), min(sizes) // _COMPARED_TOKENS + 1):
+        found, expected = drafter.token_bytes(token), model.token_bytes(token)
+        if (
+            found
+            and expected
+            and found != expected
+            and not (drafter.is_special(token) or model.is_special(token))
+        ):
+            raise CheckpointError(
+                f"its token {token} of {sizes[0]} is {found!r:.40}, and the model's of {sizes[1]} is "
+                f"{expected!r:.40}; use a drafter with the model's vocabulary"
+            )
 
 
 def refuse_rounding_again(checkpoint: Checkpoint, options: EngineOptions) -> None:
@@ -57,14 +94,21 @@ def refuse_rounding_again(checkpoint: Checkpoint, options: EngineOptions) -> Non
 
 
 def _load(
-    checkpoint: Checkpoint, config: Config, stored: Mapping[str, TensorSource], options: EngineOptions
+    checkpoint: Checkpoint,
+    config: Config,
+    stored: Mapping[str, TensorSource],
+    options: EngineOptions,
+    drafts: DraftSource | None,
 ) -> LoadedModel:
     with show_progress("Loading") as on_progress:
-        return load_model(config, stored, options, weights_identity(checkpoint, options), on_progress)
+        return load_model(config, stored, options, weights_identity(checkpoint, options), on_progress, drafts)
 
 
 def _load_kept(
-    checkpoint: Checkpoint, stored: Mapping[str, TensorSource], options: EngineOptions
+    checkpoint: Checkpoint,
+    stored: Mapping[str, TensorSource],
+    options: EngineOptions,
+    drafts: DraftSource | None,
 ) -> LoadedModel | None:
     """The first start loads from the cache too, so that no start differs from the next."""
     config = checkpoint.config
@@ -79,5 +123,5 @@ def _load_kept(
         kept.write(config, stored, options)
         tensors = kept.read()
     with suppress(CheckpointError):  # another process may remove the entry while it is read
-        return _load(checkpoint, kept.config(config), tensors, options) if tensors else None
+        return _load(checkpoint, kept.config(config), tensors, options, drafts) if tensors else None
     return None

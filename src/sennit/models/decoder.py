@@ -59,6 +59,7 @@ class Decoder(ABC):
     has_partial_rotary = False
     logit_cap = 0.0
     logit_scale = 1.0
+    mtp_like: int | None = None  # the layer that a stored MTP block is built like, if the family has one
     norm_plus_one = False
 
     def __init__(self, config: Config, max_model_len: int | None) -> None:

@@ -49,6 +49,7 @@ class Qwen35(Llama):
             ("linear_attention",),
             lambda index: (index + 1) % interval == 0,
         )
+        self.mtp_like = max((index for index, is_full in enumerate(self.is_full) if is_full), default=None)
         self.state = StateShape(
             hidden=self.hidden_size,
             key_heads=config.integer("linear_num_key_heads"),

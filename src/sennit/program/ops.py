@@ -310,6 +310,15 @@ class BeginTail(Op):
 
 
 @_record
+class GatherStored(Op):
+    """Copies the step's `picked_rows` of a tap's pool to the start of `out`. Unit u has rows 32u to 32u + 31."""
+
+    pages: CacheSlice
+    out: Buffer
+    label: str = "gather"
+
+
+@_record
 class GatherOutputs(Op):
     """Begins a head: copies the step's `output_rows` of x."""
 

@@ -134,7 +134,7 @@ class Rollout:
 
 
 def parse_options(options: dict[str, Any]) -> EngineOptions:
-    for name in ("speculation", "prefix_cache_dir", "adapter"):
+    for name in ("speculation", "draft_model", "prefix_cache_dir", "adapter"):
         if options.get(name):
             raise check.refuse(name, options[name], "none in a rollout; leave it out")
     return EngineOptions.parse(**{"max_num_seqs": MAX_STEP_TOKENS, **options, "speculation": False})

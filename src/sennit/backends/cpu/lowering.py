@@ -81,6 +81,10 @@ class Lowered:
             return self._add_tap(op)
         if isinstance(op, ops.BeginTail):
             return self.plan.begin_tail([self.array(buffer) for buffer in op.carried])
+        if isinstance(op, ops.GatherStored):
+            rows = self._lower(op.pages).view(np.float32).reshape(-1, op.out.width)
+            self.plan.gather_picked(x=rows, out=self.array(op.out))
+            return self.labels.append(op.label)
         arguments = {name: self._lower(value) for name, value in vars(op).items() if name != "label"}
         if isinstance(op, ops.WriteCache | ops.Attention):
             arguments["track"] = op.pages.index if isinstance(op.pages, Bound) else op.pages.track

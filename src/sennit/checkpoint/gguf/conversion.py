@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,10 @@ class Conversion:
     ) -> Iterator[tuple[str, TensorSource]]:
         prefix, table, parts = "", self._outer_names, {name: source}
         if (match := _LAYER.fullmatch(name)) and (layer := int(match[1])) < self._num_blocks:
-            if layer >= self._config.integer("num_hidden_layers"):  # it drafts tokens
+            if layer >= (num_layers := self._config.integer("num_hidden_layers")):
+                if layer == num_layers:
+                    with suppress(CheckpointError):  # the head is then incomplete, and the model still whole
+                        yield from self._undo_mtp(name, layer, match[2], stored)
                 return
             prefix, table = f"model.layers.{layer}.", self._layer_names
             parts = self._regrouped(name, layer, match[2], stored)
@@ -68,6 +72,18 @@ class Conversion:
                 raise self._refuse(name, f"has no place in a {self._config.model_type} model")
             yield prefix + spelled, self._restored(name, part, part_source)
 
+    def _undo_mtp(
+        self, name: str, layer: int, local_name: str, stored: Mapping[str, TensorSource]
+    ) -> Iterator[tuple[str, TensorSource]]:
+        """The first block that drafts tokens gets Qwen's names, whatever the family."""
+        if local_name in names.AROUND_MTP:
+            kind = "output_norm.weight" if "norm" in local_name else local_name
+            yield names.AROUND_MTP[local_name], self._restored(name, kind, stored[name])
+            return
+        for part, source in self._regrouped(name, layer, local_name, stored).items():
+            if spelled := _respelled(part, self._layer_names):
+                yield f"mtp.layers.0.{spelled}", self._restored(name, part, source)
+
     def _regrouped(
         self, name: str, layer: int, local_name: str, stored: Mapping[str, TensorSource]
     ) -> dict[str, TensorSource]:
@@ -75,7 +91,7 @@ class Conversion:
         config, source = self._config, stored[name]
         stem, dot, suffix = local_name.partition(".")
         num_rows = source.shape[0]
-        is_recurrent = "layer_types" in config and config.raw["layer_types"][layer] == "linear_attention"
+        is_recurrent = config.items("layer_types", default=[])[layer : layer + 1] == ["linear_attention"]
         if stem == "attn_qkv" and not (is_recurrent and stem in self._layer_names):
             heads = config.section("per_layer_config").section(str(layer))
             heads = heads if heads.raw else config

@@ -11,6 +11,13 @@ OUTSIDE_LAYERS = {
     "cls.output.weight": "model.classifier.weight",
     "cls.output.bias": "model.classifier.bias",
 }
+# What a block that drafts tokens has beside a usual one's tensors. Its copies of the model's tables aren't used.
+AROUND_MTP = {
+    "nextn.eh_proj.weight": "mtp.fc.weight",
+    "nextn.enorm.weight": "mtp.pre_fc_norm_embedding.weight",
+    "nextn.hnorm.weight": "mtp.pre_fc_norm_hidden.weight",
+    "nextn.shared_head_norm.weight": "mtp.norm.weight",
+}
 
 
 def _feed_forward_names(dense: str, sparse: str, shared: str) -> dict[str, str]:
