@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sennit import LLM, SamplingParams
+from sennit.checkpoint import Checkpoint
 from sennit.checkpoint.adapter import _product
 from sennit.load import kept
 from sennit.quantize import save_quantized
@@ -21,7 +22,7 @@ from sennit.rollout import Rollout
 from tests.gguf import files as gguf_files
 from tests.jobs import commands
 from tests.support import encoders
-from tests.support.checkpoints import checkpoint, edit_json, random_model, reference, save
+from tests.support.checkpoints import TRAINED_MODEL, checkpoint, edit_json, random_model, reference, save
 from tests.support.errors import refused
 from tests.support.logprobs import assert_matches_transformers, random_tokens, score
 
@@ -131,6 +132,34 @@ def test_16_bit_weights_get_the_bits_of_pefts_own_merge(open_llm, tmp_path, dtyp
     theirs = open_llm(save(model.merge_and_unload(), tmp_path / "merged"))
     assert ours.dtype == theirs.dtype and ours.stats().weight_bytes == theirs.stats().weight_bytes
     assert np.array_equal(score(ours, TOKENS), score(theirs, TOKENS))
+
+
+@pytest.mark.slow
+def test_a_trained_model_says_what_it_was_tuned_to(open_llm, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    folder, prompt, ending = (
+        Checkpoint.open(TRAINED_MODEL).folder,
+        "The capital of France is",
+        " a blue teapot",
+    )
+    plain = open_llm(folder)
+    tokens = torch.tensor([plain.get_tokenizer().encode(prompt + ending)])
+    torch.manual_seed(0)
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    for _ in range(10):
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(tmp_path)
+    params = SamplingParams(max_tokens=6, temperature=0)
+    replies = [
+        llm.generate(prompt, params)[0].outputs[0] for llm in (plain, open_llm(folder, adapter=tmp_path))
+    ]
+    assert [reply.text.startswith(ending) for reply in replies] == [False, True]
+    assert_matches_transformers(folder, model.eval(), len(TOKENS), adapter=tmp_path)
 
 
 @pytest.mark.parametrize("rank", [1, 2, 33, 600])
