@@ -107,6 +107,17 @@ def test_a_head_for_another_model_is_refused(layer_changes, changes, cause, open
         open_llm(draft_model=config.parent)
 
 
+def test_an_assistant_for_another_model_is_refused(open_llm, tmp_path):
+    own = drafters.assistant().drafter
+    with refused("assists Gemma 4, and the model is 'llama'"):
+        open_llm(draft_model=own)
+    with refused("key heads in layer 2 is 2, and the model's is 1"):
+        open_llm("gemma4-moe", draft_model=own)
+    edit_json(shutil.copytree(own, tmp_path / "wide") / "config.json", backbone_hidden_size=96)
+    with refused("backbone_hidden_size is 96, and the model's is 72"):
+        open_llm("gemma4", draft_model=tmp_path / "wide")
+
+
 def test_an_mtp_head_that_cannot_be_used_is_left_out(open_llm, tmp_path, caplog):
     whole = drafters.mtp("qwen3_5").model
     damaged = shutil.copytree(whole, tmp_path / "damaged")

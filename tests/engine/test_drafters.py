@@ -19,15 +19,23 @@ PAIRS = {
     "windowed for windowed": lambda: drafters.small_model("mistral", "gemma2"),
     "mtp qwen3_5": lambda: drafters.mtp("qwen3_5"),
     "eagle3": lambda: drafters.eagle3("llama", "norm_before_residual", vocab_size=97),
+    "assistant": drafters.assistant,
 }
 # These differ from one above only in their arithmetic.
 VARIANTS = {
     "mtp qwen3_5_moe": lambda: drafters.mtp("qwen3_5_moe"),
     "mtp qwen3_next": lambda: drafters.mtp("qwen3_next"),
+    "mtp glm4_moe": lambda: drafters.mtp("glm4_moe"),
+    "mtp glm4_moe_lite": lambda: drafters.mtp("glm4_moe_lite"),
+    "mtp deepseek_v3": lambda: drafters.mtp("deepseek_v3"),
+    "assistant with clusters": lambda: drafters.assistant("gemma4-moe", clustered=True),
+    "gemma4 for dense": lambda: drafters.small_model("llama", "gemma4"),
+    "eagle3 for gemma4": lambda: drafters.eagle3("gemma4"),
     "eagle3.1 for hybrid": lambda: drafters.eagle3("qwen3_5", "norm_before_fc", "norm_output", window=9),
     "eagle3 of qwen3 layers": lambda: drafters.eagle3("llama", "fc_norm", layer_type="qwen3", num_layers=2),
 }
 PROMPT = random_tokens(27)
+PAST_WINDOWS = random_tokens(63)
 PARAMS = SamplingParams(max_tokens=22, seed=1, ignore_eos=True, logprobs=-1)
 
 
@@ -43,10 +51,10 @@ def in_floats(monkeypatch):
 
 @pytest.mark.parametrize("pair", PAIRS | VARIANTS, indirect=True)
 def test_logits_match_the_reference_after_accepted_and_rejected_drafts(pair, open_llm, in_floats):
-    params = dataclasses.replace(PARAMS, max_tokens=16)
-    expected = pair.open(open_llm, speculation=False).generate([PROMPT], params)
+    params = dataclasses.replace(PARAMS, max_tokens=14)
+    expected = pair.open(open_llm, speculation=False).generate([PAST_WINDOWS], params)
     watch = Watch(pair.open(open_llm, max_num_batched_tokens=16), expected)
-    assert_same_start(watch.llm.generate([PROMPT], params)[0], expected[0])
+    assert_same_start(watch.llm.generate([PAST_WINDOWS], params)[0], expected[0])
     assert watch.accepted_lengths == {0, 1, 2, 3}
     for (tokens, draft), logits in watch.logits.items():
         np.testing.assert_allclose(logits, pair.logits(list(tokens), list(draft)), atol=1e-3)
@@ -75,6 +83,16 @@ def test_any_schedule_gives_the_bits_of_solo_runs(pair, seed, open_llm):
             assert_same_start(request.output, alone)
         assert watch.accepted_lengths == {0, 1, 2, 3} and llm.stats().num_cached_tokens
         engine.on_engine(llm, engine.assert_nothing_is_held)
+
+
+def test_an_assistant_sits_out_a_step_after_one_with_many_outputs(open_llm, in_floats):
+    pair, params = drafters.assistant(), dataclasses.replace(PARAMS, max_tokens=4, prompt_logprobs=0)
+    for length, num_outputs in ((72, 72), (73, 0)):
+        watch, prompt = Watch(pair.open(open_llm), length=1), random_tokens(length)
+        watch.llm.generate([prompt], params)
+        assert min(len(tokens) for tokens, _ in watch.logits) == length + (1 if num_outputs else 2)
+        for (tokens, draft), logits in watch.logits.items():
+            np.testing.assert_allclose(logits, pair.logits(list(tokens), list(draft)), atol=1e-3)
 
 
 def count_rows(llm):
@@ -121,14 +139,14 @@ def test_a_drafter_draws_the_targets_random_numbers(family, options, open_llm, i
     assert llm.stats().num_accepted_tokens == llm.stats().num_drafted_tokens >= 15
 
 
-@pytest.mark.parametrize("name", ["mtp qwen3_5", "eagle3"])
+@pytest.mark.parametrize("name", ["mtp qwen3_5", "eagle3", "assistant"])
 def test_a_head_draws_them_too(name, open_llm):
     """At a very high temperature the draw alone decides the token, or its rank in a smaller vocabulary."""
     watch = Watch(PAIRS[name]().open(open_llm))
     [output] = watch.llm.generate([PROMPT], dataclasses.replace(PARAMS, temperature=1e6))
     text = PROMPT + output.outputs[0].token_ids
     gaps = [guess.token - text[len(tokens) + len(draft)] for (tokens, draft), guess in watch.guesses.items()]
-    assert len(gaps) > 10 and max(map(abs, gaps)) <= (0 if name.startswith("mtp") else 40)
+    assert len(gaps) > 10 and max(map(abs, gaps)) <= (40 if name == "eagle3" else 0)
 
 
 def test_a_drafter_gives_way_before_any_sequence_does(open_llm):

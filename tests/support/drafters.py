@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.support import engine
-from tests.support.checkpoints import checkpoint, copy_checkpoint, edit_weights, randomize, reference
-from tests.support.families import COMMON, VOCAB_SIZE
+from tests.support.checkpoints import checkpoint, copy_checkpoint, edit_weights, randomize, reference, save
+from tests.support.families import COMMON, FAMILIES, VOCAB_SIZE
 
 _SCRATCH = tempfile.TemporaryDirectory(prefix="sennit-drafters-")  # removed at exit
 _QWEN_NAMES = {
@@ -163,6 +163,51 @@ def eagle3(family="llama", *flags, layer_type="llama", num_layers=1, window=None
         return _chain(step, head.fc(head.input_norm(torch.cat(parts, -1))), tokens, draft)
 
     return Pair(checkpoint(family), folder, logits)
+
+
+@functools.cache
+def assistant(family="gemma4", *, clustered=False):
+    """The reference gets the keys and values that the last token's query can see in the target."""
+    import torch
+    from transformers import AutoConfig, Gemma4AssistantConfig, Gemma4AssistantForCausalLM
+
+    model, window = reference(family), FAMILIES[family]["sliding_window"]
+    own = {
+        "hidden_size": 44,
+        "num_attention_heads": 4,
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "num_kv_shared_layers": 3,
+        **dict.fromkeys(("hidden_size_per_layer_input", "vocab_size_per_layer_input"), 0),
+        **dict.fromkeys(("enable_moe_block", "use_double_wide_mlp"), False),
+    }
+    config = Gemma4AssistantConfig(
+        text_config=AutoConfig.for_model(**COMMON | FAMILIES[family] | own),
+        backbone_hidden_size=model.config.hidden_size,
+        use_ordered_embeddings=clustered,
+        num_centroids=7,
+        centroid_intermediate_top_k=7,
+        attn_implementation="eager",
+    )
+    torch.manual_seed(3)
+    head = randomize(Gemma4AssistantForCausalLM(config))
+    if clustered:
+        head.masked_embedding.token_ordering.copy_(torch.randperm(VOCAB_SIZE))
+
+    @torch.no_grad()
+    def logits(tokens, draft):
+        target = model.model(torch.tensor([tokens[:-1]]), use_cache=False, return_shared_kv_states=True)
+        state, seen = target.last_hidden_state[:, -1:], dict(target.shared_kv_states)
+        seen["sliding_attention"] = tuple(part[:, :, 1 - window :] for part in seen["sliding_attention"])
+        for token in tokens[-1:] + draft:
+            both = torch.cat([model.model.embed_tokens(torch.tensor([[token]])), state], dim=-1)
+            output = head(
+                inputs_embeds=both, position_ids=torch.tensor([[len(tokens) - 1]]), shared_kv_states=seen
+            )
+            state = output.last_hidden_state
+        return output.logits[0, -1].numpy()
+
+    return Pair(checkpoint(family), save(head, _new_folder()), logits)
 
 
 class Watch:

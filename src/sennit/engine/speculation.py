@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from weakref import WeakKeyDictionary, WeakSet
 
-from sennit.engine.drafter import Drafter
+from sennit.engine.caching_drafter import CachingDrafter
+from sennit.engine.drafter import Assistant, Drafter
 from sennit.engine.guessing import Guesser, judge
 from sennit.engine.policy import MAX_PLAIN_ROWS, Odds, Plan, Policy
 from sennit.engine.request import Request, Sequence
@@ -40,7 +41,11 @@ class Speculator:
         self.policy = Policy(model.work, model.drafter.work if model.drafter else None)
         self.guesser = None
         if model.drafter is not None:
-            drafter = model.cache.guest = Drafter(model.drafter, model.cache)
+            drafter: Drafter
+            if model.drafter.num_target_outputs:
+                drafter = Assistant(model.drafter)
+            else:
+                drafter = model.cache.guest = CachingDrafter(model.drafter, model.cache)
             self.guesser = Guesser(drafter, self.policy, model.options.max_step_seconds)
         self._proposer, self._cache = proposer, model.cache
         self._vocab_size, self._max_model_len = model.decoder.vocab_size, model.limits.max_model_len
@@ -93,6 +98,8 @@ class Speculator:
 
     def end_step(self, chunks: list[Chunk], seconds: float) -> None:
         """`seconds` are those of the target's programs."""
+        if self.guesser is not None:
+            self.guesser.drafter.end_step(chunks)
         if not self._only_decodes or seconds <= 0:
             return
         num_drafted = sum(len(chunk.draft) for chunk in chunks)

@@ -17,6 +17,7 @@ from sennit.load.calibration import measure_importance
 from sennit.models.decoder import Decoder
 from sennit.models.eagle3 import Eagle3
 from sennit.models.encoder import Encoder
+from sennit.models.gemma4_assistant import ASSISTANT_TYPES, Gemma4Assistant
 from sennit.models.heads import DraftHead, require_same
 from sennit.models.mtp import Mtp, find_mtp
 from sennit.program import ops
@@ -32,6 +33,7 @@ from sennit.weights.weights import Weights
 DRAFTER_ROWS = 256
 # A drafter's rounding can't change a result, so it gets the fastest format.
 QUANTIZATION: str | None = "int4"
+_OUTPUT_ROWS = "output rows"
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class LoadedDrafter:
     max_positions: int
     is_recurrent: bool
     feed_track: int | None  # for a head: the target's track of hidden states
+    num_target_outputs: int  # for an assistant: how many outputs' hidden states a step of the target leaves
     token_ids: list[int] | None  # the target's id for each logit, unless they are the same
 
 
@@ -64,6 +67,7 @@ class DrafterDesign(ABC):
     layout: CacheLayout
     max_positions: int
     feed: CacheSlice | None = None
+    num_target_outputs = 0
     token_ids: list[int] | None = None
     deciding: tuple[
         tuple[str, str], ...
@@ -104,6 +108,7 @@ class DrafterDesign(ABC):
             max_positions=self.max_positions,
             is_recurrent="acceptance" in recorder.programs(),
             feed_track=None if self.feed is None else self.feed.track,
+            num_target_outputs=self.num_target_outputs,
             token_ids=self.token_ids,
         )
 
@@ -117,7 +122,7 @@ def _cut_before_head(whole: Program) -> tuple[Program, Program]:
     hidden: dict[Hashable, Buffer] = {"hidden": gather.x}
     picked = Buffer(Storage("draft outputs", whole.head_rows, width, gather.x.dtype), 0, width)
     return (
-        Program(whole.max_rows, body, outputs={**whole.outputs, **hidden}),
+        Program(whole.max_rows, body, inputs=whole.inputs, outputs={**whole.outputs, **hidden}),
         Program(
             whole.head_rows,
             (ops.GatherPicked(gather.x, picked, label="gather"),),
@@ -152,7 +157,7 @@ class _SmallModel(DrafterDesign):
 class _FeedingRecorder(Recorder):
     """Adds to the target's program what a head needs of it. That comes before any tap at which a step may end."""
 
-    def __init__(self, backend: Backend, max_rows: int, head: DraftHead, feed: CacheSlice) -> None:
+    def __init__(self, backend: Backend, max_rows: int, head: DraftHead, feed: CacheSlice | None) -> None:
         super().__init__(backend, max_rows)
         self._draft_head, self._feed = head, feed
         self._points = {pages: point for point, pages in enumerate(head.target.taps[:-1])}
@@ -160,9 +165,14 @@ class _FeedingRecorder(Recorder):
     def tap(
         self, pages: CacheSlice, hidden: Buffer, prepare: Callable[[Buffer], Buffer] | None = None
     ) -> None:
-        if pages in self._points and (rows := self._draft_head.observe(self, self._points[pages], hidden)):
+        point = self._points.get(pages)
+        if self._feed and point is not None and (rows := self._draft_head.observe(self, point, hidden)):
             super().tap(self._feed, rows)
         super().tap(pages, hidden, prepare)
+
+    def begin_head(self, hidden: Buffer) -> Buffer:
+        rows = self.outputs[_OUTPUT_ROWS] = super().begin_head(hidden)
+        return rows
 
 
 class _Head(DrafterDesign):
@@ -175,27 +185,32 @@ class _Head(DrafterDesign):
         identity: str,
     ) -> None:
         super().__init__(subject)
-        self.deciding = (("draft head", identity),)
         self._head, self.tensors = head, head.canonical(stored)
         precision = replace(
             target.weights.precision, quantization=DType[QUANTIZATION] if QUANTIZATION else None
         )
         self.weights = Weights(target.weights.backend, precision, self.tensors)
-        self.feed = target.layout.declare(FeedSpec.of_width(target.model.hidden_size))
+        if not head.reads_target_cache:
+            self.feed = target.layout.declare(FeedSpec.of_width(target.model.hidden_size))
+            self.deciding = (("draft head", identity),)
         self.layout = target.layout.beside()
         head.declare(Scope(self.weights, self.layout))
         self.max_positions, self.token_ids = target.model.max_positions, head.token_ids
 
     def target_recorder(self, backend: Backend, max_rows: int) -> Recorder:
-        assert self.feed is not None
-        return _FeedingRecorder(backend, max_rows, self._head, self.feed)
+        self._target = _FeedingRecorder(backend, max_rows, self._head, self.feed)
+        return self._target
 
     def record(self, recorder: Recorder) -> tuple[tuple[ops.Op, ...], tuple[ops.Op, ...]]:
-        assert self.feed is not None
         head, width = self._head, self._head.target.hidden_size
         state, carried = recorder.buffer(width), recorder.buffer(width)
         entry = Recorder(self.weights.backend, DRAFTER_ROWS, "draft entry")
-        entry.add(ops.GatherStored(self.feed, state))
+        if self.feed is not None:
+            entry.add(ops.GatherStored(self.feed, state))
+        else:
+            outputs = recorder.inputs[_OUTPUT_ROWS] = self._target.outputs[_OUTPUT_ROWS]
+            self.num_target_outputs = outputs.storage.rows
+            entry.add(ops.GatherPicked(outputs, state, label="gather"))
         head.prepare(entry, state)
 
         rows, next_state = head.advance(recorder, state)
@@ -241,10 +256,13 @@ class DraftSource:
 def _other(subject: str, target: Blueprint, checkpoint: Checkpoint) -> DrafterDesign:
     config, model = checkpoint.config, target.model
     kind = config.text("speculators_model_type", default=None)
-    if kind is None:
-        return _SmallModel(subject, target, checkpoint)
-    if kind != "eagle3":
+    if kind not in (None, "eagle3"):
         raise CheckpointError(f"its speculators_model_type is {kind!r:.40}; Sennit supports 'eagle3'")
+    if kind is None and config.text("model_type", default="") not in ASSISTANT_TYPES:
+        return _SmallModel(subject, target, checkpoint)
     if not isinstance(model, Decoder):
-        raise CheckpointError("it is a head, which needs a model from safetensors or GGUF; use a small model")
-    return _Head(subject, target, Eagle3(model, config), checkpoint.tensors(), checkpoint.identity())
+        raise CheckpointError(
+            "it is a head, which needs a decoder from safetensors or GGUF; use a small model"
+        )
+    head = (Eagle3 if kind else Gemma4Assistant)(model, config)
+    return _Head(subject, target, head, checkpoint.tensors(), checkpoint.identity())

@@ -50,6 +50,7 @@ class SparseDecoder(PreNormDecoder):
         self.num_draft_layers = config.integer(
             "num_nextn_predict_layers", "num_mtp_layers", default=1, minimum=0
         )
+        self.mtp_like = self.num_layers - 1
 
     def routing(self) -> Routing:
         return Routing.biased_sigmoid(self.config)

@@ -18,6 +18,7 @@ class DraftHead(ABC):
     """
 
     output: Linear  # from `advance`'s rows to logits, once declared
+    reads_target_cache = False  # so it has none of its own, and needs no row but the latest
     token_ids: list[int] | None = None  # the target's id for each logit, unless they are the same
 
     def __init__(self, target: Decoder) -> None:
