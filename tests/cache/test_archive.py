@@ -24,6 +24,7 @@ from sennit.load import loader
 from sennit.machine import available_isas
 from tests.support import engine
 from tests.support.checkpoints import checkpoint, copy_checkpoint, edit_weights, reference
+from tests.support.families import FAMILIES
 from tests.support.logprobs import bits, random_tokens
 from tests.support.serving import serving
 
@@ -68,7 +69,9 @@ def finish_writing(core):
         core.archive.collect()
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=() if kind in KINDS else pytest.mark.slow) for kind in FAMILIES]
+)
 def test_a_restart_computes_only_the_last_token(run, kind):
     assert [run(model=kind), run(model=kind)] == [0, len(PROMPT) - 1]
 

@@ -71,6 +71,8 @@ def test_every_family(family, tmp_path):
     settings = {}
     if family.startswith("granite_hybrid"):  # PEFT refuses a Mamba layer's out_proj
         settings["target_modules"] = ["in_proj", "q_proj", "input_linear", "output_linear"]
+    if family.startswith("nemotron_h"):
+        settings["target_modules"] = ["in_proj", "q_proj", "up_proj", "down_proj"]
     if family == "llama4":  # and can't run an adapted router here
         settings["exclude_modules"] = ["router"]
     model = train(reference(family), tmp_path, **settings)
@@ -99,6 +101,11 @@ def test_every_family(family, tmp_path):
         ("qwen3_moe", {"target_modules": ["gate_proj", "up_proj", "down_proj", "gate"]}),
         ("qwen3_5_moe", {"target_parameters": STACKS, "rank_pattern": {"experts.down_proj": 2}}),
         ("qwen3_5_moe", {"target_parameters": STACKS[1:]}),
+        ("gpt_oss", {"target_parameters": STACKS}),
+        (
+            "nemotron_h-moe",
+            {"target_modules": ["in_proj"], "target_parameters": ["experts.up_proj", STACKS[1]]},
+        ),
         ("llama4", {"target_modules": ["q_proj"], "target_parameters": STACKS}),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value),

@@ -30,11 +30,10 @@ _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "no
 _LORA_TENSOR = re.compile(
     r"(.+?)((?:\.base_layer)*)\.lora_(A\.weight|B\.weight|B\.bias|embedding_[AB]|magnitude_vector)(?:\.weight)?"
 )
-_STACKS = (
-    "gate_up_proj",
-    "down_proj",
-)  # the tensors that hold all experts, in the order that PEFT wraps them
-_GPT2_LAYERS = (".c_attn", ".c_proj", ".c_fc")  # whose weights are stored with inputs first
+# The tensors that hold all experts, in the order that PEFT wraps them.
+_STACKS = ("gate_up_proj", "up_proj", "down_proj")
+# By model type, the layers whose weights transformers holds with inputs first.
+_FLIPPED_LAYERS = {"gpt2": (".c_attn", ".c_proj", ".c_fc"), "gpt_oss": (".experts",)}
 
 
 @dataclass
@@ -86,8 +85,8 @@ class Adapter:
                 found = f"is {type_name(source.dtype)} of shape {list(source.shape)}"
                 raise self._bad_tensor(name, f"{found}; expected some floats of 16 or 32 bits")
 
-    def changes(self) -> Changes:
-        changes = Changes()
+    def changes(self, model_type: str) -> Changes:
+        changes, flipped = Changes(), _FLIPPED_LAYERS.get(model_type, ())
         layers: dict[str, dict[int, dict[str, Array]]] = {}  # by name, wrapper and part
         for stored_name, source in self._tensors.items():
             name = stored_name.removeprefix("base_model.model.")
@@ -105,7 +104,9 @@ class Adapter:
             if len(wrappers) != len(parameters):
                 raise self._bad_tensor(layer, "doesn't match the adapter's target_parameters")
             for parameter, depth in zip(parameters, sorted(wrappers, reverse=True), strict=True):
-                self._add_layer(changes, layer, parameter, wrappers[depth])
+                self._add_layer(
+                    changes, layer, parameter, wrappers[depth], is_flipped=layer.endswith(flipped)
+                )
         return changes
 
     def _targeted_parameters(self, layer: str) -> list[str]:
@@ -118,7 +119,13 @@ class Adapter:
         return [name for name in names if f".{layer}.{name}".endswith(endings)]
 
     def _add_layer(
-        self, changes: Changes, layer: str, parameter: str | None, parts: dict[str, Array]
+        self,
+        changes: Changes,
+        layer: str,
+        parameter: str | None,
+        parts: dict[str, Array],
+        *,
+        is_flipped: bool,
     ) -> None:
         place, weight = f"{layer}.{parameter}" if parameter else layer, f"{layer}.{parameter or 'weight'}"
         rank, alpha = (
@@ -142,12 +149,12 @@ class Adapter:
         scale = alpha / (math.sqrt(rank) if self._settings.get("use_rslora") else rank)
         down, up = (parts[part] for part in factors)
         count = round(len(down) / rank)
-        is_flipped = is_embedding or layer.endswith(_GPT2_LAYERS)
+        is_flipped |= is_embedding
         # A stack's experts take turns in `up`, and follow one another in `down`.
         pairs = [(up[:, index::count], rows) for index, rows in enumerate(np.split(down, count))]
         delta = TensorSource.join([_product(b, a, scale, is_flipped=is_flipped) for b, a in pairs])
         is_stack = count > 1 or parameter in _STACKS
-        changes.deltas[weight] = delta.reshape((count, len(up), -1)) if is_stack else delta
+        changes.deltas[weight] = delta.reshape((count, -1, delta.shape[1])) if is_stack else delta
         if "B.bias" in parts:
             changes.deltas[f"{layer}.bias"] = TensorSource.from_array(scale * parts["B.bias"])
         if is_dora:

@@ -79,7 +79,7 @@ def merge_adapter(
 
 def _canonical(model: Decoder | Encoder, folder: Path) -> Changes:
     """A family only cuts, joins and transposes tensors, so it does to a change what it does to the weight."""
-    changes = Adapter(folder).changes()
+    changes = Adapter(folder).changes(model.config.text("model_type", default=""))
     try:
         return Changes(*(model.canonical(getattr(changes, kind.name)) for kind in fields(changes)))
     except CheckpointError as error:
