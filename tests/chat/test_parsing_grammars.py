@@ -184,6 +184,12 @@ def test_under_auto_text_is_free_and_only_a_strict_tool_is_held_to_its_schema(mo
         assert not allows("Sure. " + written(dialect, [bad]))
 
 
+def test_under_auto_a_strict_tool_cannot_be_called_without_the_tags_that_it_is_checked_in(model):
+    allows, call = functools.partial(model.allows, under_auto(model, "")), '{"name": "get", "arguments": {}}'
+    assert allows(written("tags", CALLS[:1])) and allows('```json\n{"name": "Ada"}\n```')
+    assert not any(allows(form.format(call)) for form in ("{}", "[{}]", "```json\n{}\n```"))
+
+
 def test_harmony_is_constrained_in_its_own_channels(model):
     start = "<|start|>assistant"
     thought, final = f"<|channel|>analysis<|message|>Hm<|end|>{start}", "<|channel|>final<|message|>"

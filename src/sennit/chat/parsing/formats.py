@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from sennit.chat.parsing.grammar import GrammarWriter
-from sennit.chat.parsing.json_calls import JsonInTags
+from sennit.chat.parsing.json_calls import PromptedJson
 from sennit.chat.parsing.parser import ReplyParser, Thinking
 from sennit.chat.parsing.syntax import CallSyntax
 from sennit.chat.parsing.tools import Tool
@@ -19,7 +19,7 @@ class ReplyFormat:
     """Without a `syntax` of the model's own, calls are JSON in tags. Threads may share one."""
 
     def __init__(self, syntax: CallSyntax | None, thinking_tags: tuple[str, str] | None) -> None:
-        self.syntax = syntax or JsonInTags()
+        self.syntax = syntax or PromptedJson()
         self.is_native = syntax is not None
         self._thinking_tags = thinking_tags
         # These must reach the parser as text, even where the tokenizer counts them as special.

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from sennit.chat.parsing.grammar import GrammarWriter
+from sennit.chat.parsing.grammar import ANYTHING, GrammarWriter
 from sennit.chat.parsing.reader import MalformedCallError, Reader, Step
 from sennit.chat.parsing.syntax import ID_LENGTH, Calls, CallSyntax, PastCall, call_object, made_up_id, more
 from sennit.chat.parsing.tools import Tool
@@ -54,6 +54,12 @@ def object_grammar(writer: GrammarWriter, tools: Sequence[Tool]) -> str:
         return f'{head} {writer.json(tool.arguments_schema())} "}}"'
 
     return writer.one_of(map(call, tools))
+
+
+def bare_object_start(tools: Sequence[Tool]) -> str:
+    """An expression for the start of any text that `read_objects` might take for a call."""
+    names = " | ".join(literal(tool.name) for tool in tools)
+    return rf"""/\s*(\[\s*)?\{{/ {ANYTHING} /name["']?\s*:\s*["']+/ ({names}) /["']/"""
 
 
 def _read_object(reader: Reader, calls: Calls, closer: str | None) -> Step[None]:
@@ -114,6 +120,24 @@ class JsonInTags(CallSyntax):
 
     def write(self, calls: Sequence[PastCall]) -> str:
         return "\n".join(f"<tool_call>\n{call_object(call)}\n</tool_call>" for call in calls)
+
+
+class PromptedJson(JsonInTags):
+    """What a model writes that was only told of the tags. It may start its reply with none, or with a fence."""
+
+    _FENCES = ("```json", "```tool_call", "```")
+    bare_openers = ("{", "[", "```")
+
+    def read(self, reader: Reader, calls: Calls, opener: str | None) -> Step[None]:
+        if opener is not None:
+            return (yield from super().read(reader, calls, opener))
+        is_fenced = yield from reader.accept(*self._FENCES)
+        yield from read_objects(reader, calls)
+        yield from accept_closer(reader, "```" if is_fenced else "</tool_call>")
+        return None
+
+    def bare_start(self, tools: Sequence[Tool]) -> str | None:
+        return rf"/\s*(```\w*)?/ {bare_object_start(tools)}"
 
 
 class JsonArray(CallSyntax):

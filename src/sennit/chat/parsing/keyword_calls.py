@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from sennit.chat.parsing.grammar import ANYTHING, GrammarWriter
-from sennit.chat.parsing.json_calls import copy_arguments, read_array, read_objects
+from sennit.chat.parsing.json_calls import bare_object_start, copy_arguments, read_array, read_objects
 from sennit.chat.parsing.reader import Reader, Step
 from sennit.chat.parsing.syntax import Calls, CallSyntax, PastCall, more
 from sennit.chat.parsing.tools import Tool, is_free_text, listed_values
@@ -40,8 +40,7 @@ class LlamaJson(CallSyntax):
 
     def bare_start(self, tools: Sequence[Tool]) -> str | None:
         names = f"({' | '.join(literal(tool.name) for tool in tools)})"
-        as_json = rf"""/\s*(\[\s*)?\{{/ {ANYTHING} /name["']?\s*:\s*["']+/ {names} /["']/"""
-        return rf"{as_json} | /\s*\[\s*/ {names} /\s*\(/"
+        return rf"{bare_object_start(tools)} | /\s*\[\s*/ {names} /\s*\(/"
 
 
 class LlamaPythonic(LlamaJson):
