@@ -125,6 +125,11 @@ def test_end_tokens_are_the_named_ones_and_the_well_known(file):
     assert Tokenizer.load(path).is_special(259)
 
 
+def test_a_harmony_reply_goes_on_after_the_end_of_a_message(file):
+    path = file(added=dict.fromkeys(["<s>", "<|return|>", "<|end|>", "<|call|>"], CONTROL))
+    assert read(path).end_token_settings() == {"the GGUF file": [257, 259]}
+
+
 def test_named_templates(tmp_path):
     keys = {
         "tokenizer.chat_template": "plain",

@@ -20,7 +20,12 @@ _END_TEXTS = (
     "<|eot|>",
     "<|eom|>",
     "<|end|>",
+    "<|return|>",
+    "<|call|>",
+    "<|observation|>",
     "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",
     "<eos>",
     "</s>",
     "<EOT>",
@@ -74,4 +79,6 @@ def read_end_tokens(vocabulary: Metadata) -> list[int]:
                 continue
             if text not in _AMBIGUOUS_TEXTS or (types is not None and types[found] == _CONTROL):
                 ids.add(found)
+        if tokens.find("<|call|>") is not None:  # Harmony, in whose replies this divides the messages
+            ids.discard(tokens.find("<|end|>"))
     return sorted(token_id for token_id in ids if token_id is not None)
