@@ -50,7 +50,8 @@ def test_random_histories_lose_nothing(tokenizer_for, demand):
 @pytest.mark.slow
 def test_random_histories_lose_nothing_in_published_templates(tokenizer_for):
     families = (
-        "Qwen|Llama-3|gemma|gpt-oss|GLM|LFM2|DeepSeek-(R1|V3.1)|Kimi-K2|istral|granite|SmolLM|Nemotron|Phi"
+        r"Qwen(-|3-C|3\.5)|Llama-3\.|-gemma|gpt-oss|GLM|LFM|ai-DeepSeek-(R1|V3\.1)|ai-Kimi|istral|granite|SmolLM"
+        "|Nemotron|Phi"
     )
     paths = (llama_cpp.source() / "models/templates").glob("*.jinja")
     paths = [path for path in sorted(paths) if re.search(families, path.name)]
@@ -179,3 +180,11 @@ def test_a_template_that_lists_no_tools_gets_them_with_its_models_own_format(tur
     assert system.startswith("system:A\n\n")
     assert all(json.dumps(tool["function"]) in system for tool in TOOLS)
     assert DIALECTS["deepseek_3_1"].write([("NAME", {"PARAMETER": "VALUE"})]) in system
+
+
+def test_a_raw_harmony_reply_can_be_sent_back(tokenizer_for):
+    tokenizer = tokenizer_for(template("<|channel|><|message|>"))
+    raw = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hi"
+    assert rendered(tokenizer, [GO, say("assistant", raw)]) == rendered(
+        tokenizer, [GO, say("assistant", "Hi")]
+    )

@@ -391,7 +391,9 @@ def test_gemmas_thinking_is_a_channel(prompt, text, reasoning):
     assert parse(gemma.parser(TOOLS, prompt), text) == (reasoning, "Hi", [])
 
 
-@pytest.mark.parametrize("form", ["{}", "[{}]", "{}\n</tool_call>", "```json\n{}\n```", "<tool_call>{}</tool_call>"])
+@pytest.mark.parametrize(
+    "form", ["{}", "[{}]", "{}\n</tool_call>", "```json\n{}\n```", "<tool_call>{}</tool_call>"]
+)
 def test_a_model_that_was_only_told_of_the_tags_may_leave_them_out(form):
     plain, call = detect_format(""), '{"name": "get-time", "arguments": {}}'
     assert parse(plain.parser(TOOLS, ""), form.format(call)) == ("", "", CALLS[1:])

@@ -188,7 +188,10 @@ def test_a_template_without_a_call_format_gets_tools_as_text(guarded, choice):
     _, system, _, second, *results, last, _ = text.split("<|turn|>")
     assert all(json.dumps(tool["function"]) in system for tool in TOOLS)
     assert second == f"assistant\n{call(name, arguments['text'])}</s>"
-    assert results == [f"user\n<tool_response>\n{x}\n</tool_response></s>" for x in "12"]
+    assert [result.partition("\n\n")[0] for result in results] == [
+        f"user\nResult of {name}: 1",
+        "user\nResult of the call: 2",
+    ]
     assert last == "user\nHello</s>"
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from sennit.chat.demands import demands_of
+from sennit.chat.events import reply_message
 from sennit.chat.fitting import SYSTEM_ROLES, check_roles, fit_history
-from sennit.chat.parsing import detect_format
+from sennit.chat.parsing import ReplyFormat, detect_format
 from sennit.chat.plain_tools import instructions
 from sennit.engine.tokenizing import BoundedTokenizer
 from sennit.text import ChatPrompt, Tokenizer
@@ -44,6 +45,8 @@ def render(bounded: BoundedTokenizer, conversation: Conversation) -> ChatPrompt:
 
     messages = clean_messages(conversation.messages, demands.part_separator)
     check_roles(messages, demands)
+    if reply_format.syntax.has_headers:
+        _unpack_raw_replies(messages, reply_format)
     if lists_tools and not demands.takes_bare_tools:
         tools = list(map(_completed, tools))
     elif tools and not lists_tools:
@@ -61,6 +64,14 @@ def render(bounded: BoundedTokenizer, conversation: Conversation) -> ChatPrompt:
     if not lists_tools:  # the tokenizer checks only the tools that it is given
         check_tools_are_shown(tools, chat.text)
     return chat
+
+
+def _unpack_raw_replies(messages: list[Message], reply_format: ReplyFormat) -> None:
+    """A caller may send a sample's text back as it came, and the template refuses the headers in it."""
+    for message in messages:
+        if message["role"] == "assistant" and message["content"].startswith(reply_format.syntax.openers):
+            parser = reply_format.parser({}, "")
+            message |= reply_message(parser.push(message["content"]) + parser.finish())
 
 
 def _completed(tool: dict[str, Any]) -> dict[str, Any]:

@@ -98,9 +98,11 @@ class _CallFitter:
             self._ids[call.id] = self._syntax.call_id(call)
             if answer is not None:
                 answer["tool_call_id"] = self._ids[call.id]
+                if not self._shows_results:
+                    answer["name"] = call.name
         if not self._shows_calls:
             yield {**message, "content": _paragraphs([message["content"], self._syntax.write(calls)], "\n")}
-            yield from self._results(filter(None, answers), is_shown=self._shows_results)
+            yield from _as_shown(answers, is_shown=self._shows_results)
             return
         if message["content"] and not self._demands.shows_text_with_calls:
             yield {"role": message["role"], "content": message["content"]}
@@ -108,7 +110,7 @@ class _CallFitter:
         size = len(calls) if len(calls) == 1 or self._demands.shows_parallel_calls else 1
         for start in range(0, len(calls), size):
             yield {**message, "tool_calls": [self._as_json(call) for call in calls[start : start + size]]}
-            yield from filter(None, answers[start : start + size])
+            yield from _as_shown(answers[start : start + size], is_shown=self._shows_results)
             message = {"role": message["role"], "content": ""}
 
     def _as_json(self, call: PastCall) -> Message:
@@ -121,13 +123,12 @@ class _CallFitter:
             unknown = PastCall(given, str(result.get("name", "unknown")), {}, self._num_calls)
             result["tool_call_id"] = self._ids.get(given) or self._syntax.call_id(unknown)
         is_shown = not results or (self._shows_results and self._demands.shows_lone_results)
-        return self._results(results, is_shown=is_shown)
+        return _as_shown(results, is_shown=is_shown)
 
-    def _results(self, results: Iterable[Message], *, is_shown: bool) -> Iterable[Message]:
-        if is_shown:
-            return results
-        texts = [result["content"] for result in results]
-        return [{"role": "user", "content": result_text(texts)}] if texts else []
+
+def _as_shown(results: Iterable[Message | None], *, is_shown: bool) -> list[Message]:
+    found = list(filter(None, results))
+    return found if is_shown or not found else [{"role": "user", "content": result_text(found)}]
 
 
 def _given_id(fields: Message, key: str) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from sennit.chat.parsing.syntax import CallSyntax, PastCall
 from sennit.chat.parsing.values import strict_json
+from sennit.text.messages import Message
 
 _INSTRUCTIONS = """You can call these functions:
 <tools>
@@ -25,5 +26,7 @@ def instructions(tools: Sequence[Mapping[str, Any]], syntax: CallSyntax) -> str:
     return _INSTRUCTIONS.format(tools=listed, example=syntax.write([_EXAMPLE]))
 
 
-def result_text(results: Sequence[str]) -> str:
-    return "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
+def result_text(results: Sequence[Message]) -> str:
+    """As the user's words. Without the last sentence, a model that is trained only to call calls again."""
+    texts = (f"Result of {result.get('name', 'the call')}: {result['content']}" for result in results)
+    return "\n\n".join([*texts, "If that is enough, answer me in plain words."])

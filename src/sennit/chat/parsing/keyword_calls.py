@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from sennit.chat.parsing.grammar import ANYTHING, GrammarWriter
+from sennit.chat.parsing.grammar import GrammarWriter
 from sennit.chat.parsing.json_calls import bare_object_start, copy_arguments, read_array, read_objects
 from sennit.chat.parsing.reader import Reader, Step
 from sennit.chat.parsing.syntax import Calls, CallSyntax, PastCall, more
