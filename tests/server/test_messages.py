@@ -1,4 +1,5 @@
 import json
+import time
 
 import anthropic
 import pydantic
@@ -8,6 +9,7 @@ from anthropic.types import ErrorResponse, Message
 from tests.server.dialects import SAY, anthropic_tool, call_text, message_events, typed
 from tests.server.harness import HELLO, MESSAGES, MODEL, exchange, named_events, script
 from tests.server.models import KEY, NAN_TOKEN
+from tests.support.errors import refused
 
 TOOLS = [anthropic_tool(SAY)]
 BODY = {"model": MODEL, "messages": HELLO, "max_tokens": 200}
@@ -174,6 +176,14 @@ def test_a_request_like_claude_codes_is_answered_and_its_start_is_reused(server)
 )
 def test_blocks_stand_for_chat_messages(shown, turns, messages):
     assert shown.message(messages=[*HELLO, *turns], max_tokens=1) == shown.chat(messages=[*HELLO, *messages])
+
+
+def test_a_turn_of_very_many_blocks_is_refused_in_linear_time(shown):
+    blocks = [{"type": "thinking", "thinking": "a" * 1000}, use("f", {}), "a" * 1000] * 7000
+    started = time.process_time()
+    with refused("context"):
+        shown.message(messages=[*HELLO, turn("assistant", *blocks)], max_tokens=1)
+    assert time.process_time() - started < 3
 
 
 def test_a_last_message_of_the_assistant_is_continued(shown):

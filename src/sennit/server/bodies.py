@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
@@ -24,6 +24,7 @@ from sennit.server.settings import MAX_LIST_LENGTH, MAX_MESSAGES, MAX_TOP_LOGPRO
 from sennit.server.wire import Json
 
 _log = logging.getLogger("sennit.server")
+_MAX_WARNINGS = 16  # for one list of tools
 
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # a million bad items make one error
@@ -61,15 +62,12 @@ class OtherTool(Lenient):
     type: str = Field(min_length=1, max_length=100)
 
 
-def offered(tools: Iterable[Item | OtherTool]) -> list[Item]:
+def offered(tools: Sequence[Item | OtherTool]) -> list[Item]:
     """Agents send other kinds of tools unasked, so those are only left out."""
-    kept = []
-    for tool in tools:
-        if isinstance(tool, OtherTool):
-            warn_once(f"a tool of type {tool.type!r} can't be offered to the model, so it is left out")
-        else:
-            kept.append(tool)
-    return kept
+    kinds = dict.fromkeys(tool.type for tool in tools if isinstance(tool, OtherTool))
+    for kind in list(kinds)[:_MAX_WARNINGS]:
+        warn_once(f"a tool of type {kind!r} can't be offered to the model, so it is left out")
+    return [tool for tool in tools if not isinstance(tool, OtherTool)]
 
 
 @functools.lru_cache(64)

@@ -1,6 +1,7 @@
 """What Responses and Messages share on the way in. Each is translated to a `ChatBody`."""
 
 import json
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import Field
@@ -20,50 +21,65 @@ class DialectBody(Body, Sampling):
         shared = {
             name: getattr(self, name) for name in DialectBody.model_fields.keys() & self.model_fields_set
         }
-        return ChatBody.parse({**shared, "messages": list(map(_simplest, messages)), **fields})
+        return ChatBody.parse({**shared, "messages": messages, **fields})
+
+
+@dataclass
+class _Turn:
+    """Texts are kept in pieces, so that joining many takes linear time."""
+
+    reasoning: list[str] = field(default_factory=list)
+    parts: list[list[str]] = field(default_factory=list)
+    calls: list[Json] = field(default_factory=list)
+    follows_call: bool = False
 
 
 class History:
     """Chat messages, from pieces in order. One turn's reasoning, text and calls make one message."""
 
-    def __init__(self, messages: list[Json]) -> None:
-        self.messages = messages
-        self._turn: Json | None = None  # the assistant's message that is still being added to
-        self._follows_call = False
+    def __init__(self) -> None:
+        self._messages: list[Json] = []
+        self._turn = _Turn()  # the assistant's, which is still being added to
 
     def add(self, role: str, texts: list[str], **fields: Any) -> None:
-        self.messages.append({"role": role, "content": [_part(text) for text in texts], **fields})
         self.end_turn()
+        self._messages.append(chat_message(role, texts, **fields))
 
     def add_reasoning(self, text: str) -> None:
         if text:
-            turn = self._open_turn()
-            turn["reasoning_content"] = "\n\n".join(filter(None, [turn.get("reasoning_content"), text]))
+            self._turn.reasoning.append(text)
 
     def add_answer(self, text: str) -> None:
-        parts = self._open_turn()["content"]
-        if self._follows_call and parts:  # the model wrote one text, and the call split it
-            parts[-1]["text"] += text
+        turn = self._turn
+        if turn.follows_call and turn.parts:  # the model wrote one text, and the call split it
+            turn.parts[-1].append(text)
         else:
-            parts.append(_part(text))
-        self._follows_call = False
+            turn.parts.append([text])
+        turn.follows_call = False
 
     def add_call(self, call_id: str, name: str, arguments: str | Json) -> None:
-        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        self._open_turn().setdefault("tool_calls", []).append(call)
+        function = {"name": name, "arguments": arguments}
+        self._turn.calls.append({"id": call_id, "type": "function", "function": function})
         self.skip_call()
 
     def skip_call(self) -> None:
-        self._follows_call = True
+        self._turn.follows_call = True
 
     def end_turn(self) -> None:
-        self._turn, self._follows_call = None, False
+        turn, self._turn = self._turn, _Turn()
+        optional = {"reasoning_content": "\n\n".join(turn.reasoning), "tool_calls": turn.calls}
+        fields = {name: value for name, value in optional.items() if value}
+        if fields or turn.parts:
+            self._messages.append(chat_message("assistant", list(map("".join, turn.parts)), **fields))
 
-    def _open_turn(self) -> Json:
-        if self._turn is None:
-            self._turn = {"role": "assistant", "content": []}
-            self.messages.append(self._turn)
-        return self._turn
+    def finish(self) -> list[Json]:
+        self.end_turn()
+        return self._messages
+
+
+def chat_message(role: str, texts: list[str], **fields: Any) -> Json:
+    content = [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
+    return {"role": role, "content": content, **fields}
 
 
 def chat_tool(name: str, **fields: Any) -> Json:
@@ -79,13 +95,3 @@ def unreadable(kind: str) -> str:
     """Stands for an image or file in a tool's result. An agent can't take a result back, so a refusal would end its work."""
     warn_once(f"a tool's result holds a part of type {kind!r}, so the model is told that it can't read it")
     return f"[{kind} left out: only text can be read]"
-
-
-def _part(text: str) -> Json:
-    return {"type": "text", "text": text}
-
-
-def _simplest(message: Json) -> Json:
-    """A template may write a list of one part differently from its text."""
-    parts = message["content"]
-    return message if len(parts) > 1 else {**message, "content": parts[0]["text"] if parts else ""}

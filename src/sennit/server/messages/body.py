@@ -89,19 +89,20 @@ class CountTokensBody(DialectBody):
         return {"response_format": "output_config.format" if self.output_config.format else "output_format"}
 
     def as_chat(self) -> ChatBody:
-        history = History([])
+        history = History()
         for message in (SystemMessage(role="system", content=self.system), *self.messages):
             message.add_to(history)
-        last = history.messages[-1] if history.messages else {}
+        messages = history.finish()
+        last = messages[-1] if messages else {}
         is_prefill = last.get("role") == "assistant" and "tool_calls" not in last
-        if is_prefill and not any(part["text"] for part in last["content"]):
-            history.messages.pop()
+        if is_prefill and not last["content"]:
+            messages.pop()
             is_prefill = False
         tools: list[CustomTool] = offered([*self.tools, *self.mcp_servers])
         thinking = {} if self.thinking is None else {"enable_thinking": self.thinking.type != "disabled"}
         form = self.output_config.format or self.output_format
         return self._chat_body(
-            history.messages,
+            messages,
             continue_final_message=is_prefill,
             max_tokens=self.max_tokens,
             tools=[tool.as_chat() for tool in tools],

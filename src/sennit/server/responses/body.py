@@ -6,7 +6,7 @@ from pydantic import Field
 
 from sennit import validation as check
 from sennit.server.bodies import ChatBody, Items, Lenient
-from sennit.server.dialect import DialectBody, History
+from sennit.server.dialect import DialectBody, chat_message
 from sennit.server.responses.items import InputItem
 from sennit.server.responses.tools import AllowedChoice, FunctionChoice, Tools
 from sennit.server.settings import MAX_MESSAGES
@@ -73,13 +73,11 @@ class ResponsesBody(DialectBody):
     metadata: dict[_Key, _Value] = Field({}, max_length=16)
 
     def as_chat(self, messages: list[Json], tools: list[Json]) -> ChatBody:
-        system = History([])
-        if self.instructions:
-            system.add("system", [self.instructions])
-        if not system.messages and not messages:
+        system = [chat_message("system", [self.instructions])] if self.instructions else []
+        if not system and not messages:
             raise check.refuse("input", self.input, "text, or a list with at least one message")
         return self._chat_body(
-            system.messages + messages,
+            system + messages,
             max_tokens=self.max_output_tokens,
             tools=tools,
             tool_choice=self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.as_chat(),

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Discriminator, Field, Tag, TypeAdapter
 from sennit.server.bodies import Items, Lenient
 from sennit.server.dialect import History, json_text, unreadable
 from sennit.server.responses.tools import Tools, flat_name
+from sennit.server.wire import Json
 
 _SEAL = "sennit.1."
 
@@ -144,8 +145,9 @@ InputItem = Annotated[
 ITEM: TypeAdapter[InputItem] = TypeAdapter(InputItem)
 
 
-def add_items(history: History, items: list[InputItem]) -> None:
+def as_messages(items: list[InputItem]) -> list[Json]:
     """References must have been replaced by their items."""
+    history = History()
     answered = {item.call_id for item in items if isinstance(item, ResultItem)}
     for previous, item in zip([None, *items], items, strict=False):
         match item:
@@ -168,6 +170,7 @@ def add_items(history: History, items: list[InputItem]) -> None:
                 item.add_to(history)
             case ResultItem():
                 history.add("tool", _texts(item.output), tool_call_id=item.call_id)
+    return history.finish()
 
 
 def seal(reasoning: str) -> str:

@@ -9,9 +9,8 @@ from typing import Any
 from sennit.engine.allowance import OverAllowanceError, allowance
 from sennit.errors import InvalidArgumentError
 from sennit.server import wire
-from sennit.server.dialect import History
 from sennit.server.responses.body import ResponsesBody
-from sennit.server.responses.items import ITEM, InputItem, MessageItem, ReferenceItem, add_items
+from sennit.server.responses.items import ITEM, InputItem, MessageItem, ReferenceItem, as_messages
 from sennit.server.wire import ApiError, Json
 
 _OVERHEAD_BYTES = 300  # of the Python objects around a record, or around one of its items
@@ -90,7 +89,7 @@ class Recall:
             if isinstance(item, ReferenceItem):
                 item = ITEM.validate_python(self._decode(store.item(item.id, f"input[{index}].id")))
             items.append(item)
-        add_items(History(self.messages), items)
+        self.messages += as_messages(items)
 
     def _decode(self, data: bytes) -> Any:
         self.num_bytes += len(data)

@@ -1,6 +1,6 @@
 """A response's tools. The model sees the functions of a namespace under flat names."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field, Tag
@@ -62,12 +62,12 @@ class AllowedChoice(Lenient):
 class Offer:
     """The tools that the model can call."""
 
-    def __init__(self, tools: Iterable[ResponseTool]) -> None:
+    def __init__(self, tools: Sequence[ResponseTool]) -> None:
         self.chat_tools: dict[str, Json] = {}  # by flat name; a later definition replaces an earlier one
         self.names: dict[str, Json] = {}  # by flat name, the fields that name the function in a call
         self.shown = self._add(tools, None)  # as a response lists them
 
-    def _add(self, tools: Iterable[ResponseTool], namespace: Namespace | None) -> list[Json]:
+    def _add(self, tools: Sequence[ResponseTool], namespace: Namespace | None) -> list[Json]:
         shown: list[Json] = []
         kept: list[FunctionTool | Namespace] = offered(tools)
         for tool in kept:
