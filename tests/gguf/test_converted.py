@@ -58,6 +58,11 @@ CASES = {
     "granite4-dense": ("granite_hybrid", _NO_MAMBA | {"num_experts_per_tok": 0}, {}),
     "granite4-moe": ("granite_hybrid-moe", _NO_MAMBA, {}),
     "qwen3_5-mtp": ("qwen3_5", {"mtp_num_hidden_layers": 1}, {"mtp": True}),
+    **{
+        f"{family}-mtp": (family, {"num_nextn_predict_layers": 1}, {"mtp": True})
+        for family in ("deepseek_v3", "glm4_moe", "glm4_moe_lite")
+    },
+    "qwen3_next-mtp": ("qwen3_next", {}, {"mtp": True}),
     "shards": ("qwen3_moe", {}, {"split_max_tensors": 7, "small_first_shard": True}),
     **{
         f"{family}-fused": (family, {}, {"fuse_qkv": True, "fuse_gate_up_exps": family != "kimi_linear"})
@@ -99,16 +104,17 @@ def _respell(folder, config):
 
 
 def _with_draft_layer(tensors):
-    drafting = {
-        name.replace("model.layers.1.", "mtp.layers.0."): tensor.clone()
-        for name, tensor in tensors.items()
-        if ".layers.1." in name
-    }
-    norm = tensors["model.norm.weight"]
-    for shift, name in enumerate(("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")):
-        drafting[f"mtp.{name}.weight"] = norm.roll(shift)
+    """A copy of layer 1, under Qwen's names for a hybrid and under DeepSeek's for the others."""
+    if any("linear_attn" in name for name in tensors):
+        block, prefix, names = "mtp.layers.0.", "mtp.", ("fc", "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    else:
+        block, prefix, names = "model.layers.2.", "model.layers.2.", ("eh_proj", "shared_head.norm", "enorm", "hnorm")
+    norm, table = tensors["model.norm.weight"], tensors["model.embed_tokens.weight"]
+    around = table[: len(norm)].repeat(1, 2), *(norm.roll(shift) for shift in range(3))
     return (
-        tensors | drafting | {"mtp.fc.weight": tensors["model.embed_tokens.weight"][: len(norm)].repeat(1, 2)}
+        tensors
+        | {name.replace("model.layers.1.", block): x.clone() for name, x in tensors.items() if ".layers.1." in name}
+        | {f"{prefix}{name}.weight": tensor for name, tensor in zip(names, around, strict=True)}
     )
 
 
