@@ -22,11 +22,13 @@ def main():
         # The tiny tokenizer is byte-level for every decoder, and has no checksum that the converter knows.
         if not options.pop("own_vocabulary", False):
             model_class.set_vocab = TextModel._set_vocab_gpt2
-        model_class.get_vocab_base_pre = lambda *_: "smollm"
+        TextModel.get_vocab_base_pre = model_class.get_vocab_base_pre = lambda *_: "smollm"
         model_class.no_mtp = not options.pop("mtp", False)
         model = model_class(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf", eager=True, **options)
         if "num_expert_group" in model.hparams:  # Kimi's spelling, which the converter misses
             model.hparams["n_group"] = model.hparams["num_expert_group"]
+        if inner := getattr(model, "impl", None):  # Mistral 3's wrapper hands everything on
+            type(inner).set_vocab = TextModel._set_vocab_gpt2
         model.write()
 
 

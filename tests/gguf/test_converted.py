@@ -16,8 +16,9 @@ from sennit import SamplingParams
 from sennit.load import drafter as loading
 from tests.support.checkpoints import edit_json, edit_weights, random_model, save
 from tests.support.drafters import Watch
-from tests.support.families import COMPARED_TOKENS, FAMILIES
+from tests.support.families import COMPARED_TOKENS, FAMILIES, VOCAB_SIZE
 from tests.support.logprobs import TOLERANCE, random_tokens, reference_score, score
+from tests.support.wrappers import WRAPPERS, random_wrapper, with_transposed_experts
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +29,10 @@ _LLAMA4 = {"attention_chunk_size": 8192, "floor_scale": 8192}
 _PUBLISHED = {
     "gemma2": {"query_pre_attn_scalar": 20, "tie_word_embeddings": True},
     "gemma3": _GEMMA3,
+    "lfm2": {"conv_bias": False},
+    "nemotron_h": {"mlp_bias": False, "mamba_head_dim": 32},
+    "nemotron_h-moe": {"mamba_head_dim": 32},
+    "smollm3": {"use_sliding_window": False},
     "gpt2": {"scale_attn_by_inverse_layer_idx": False, "n_ctx": 2048},
     "granite_hybrid": _MAMBA,
     "granite_hybrid-moe": _MAMBA,
@@ -47,6 +52,7 @@ def _scaled(**scaling):
 # A family, changes to its config, and the converter's options.
 CASES = {
     **{family: (family, {}, {}) for family in FAMILIES},
+    **{name: (name, {}, {}) for name in WRAPPERS},
     "linear": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}, {}),
     "llama3": _scaled(rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0),
     "yarn": _scaled(rope_type="yarn"),
@@ -66,7 +72,15 @@ CASES = {
     "shards": ("qwen3_moe", {}, {"split_max_tensors": 7, "small_first_shard": True}),
     **{
         f"{family}-fused": (family, {}, {"fuse_qkv": True, "fuse_gate_up_exps": family != "kimi_linear"})
-        for family in ("llama-biased", "qwen2", "qwen3_5_moe", "qwen3_next", "kimi_linear", "gemma3")
+        for family in (
+            "llama-biased",
+            "qwen2",
+            "qwen3_5_moe",
+            "qwen3_next",
+            "kimi_linear",
+            "gemma3",
+            "gemma4",
+        )
     },
 }
 
@@ -95,11 +109,25 @@ def _respell(folder, config):
         )
         dense = ".layers.0.block_sparse_moe.", ".layers.0.mlp."
         edit_weights(folder, lambda tensors: {name.replace(*dense): tensors[name] for name in tensors})
-    elif config.model_type == "gemma3_text":  # the converter cuts the embedding to the tokenizer's length
+    elif config.model_type == "nemotron_h":
+        removed = ["layers_block_type"]
+        if "moe" not in config.layer_types:  # with its type, transformers would fill in experts
+            removed += ["model_type", "num_experts_per_tok", "n_routed_experts"]
+        pattern = config.hybrid_override_pattern
+        edit_json(path, *removed, hybrid_override_pattern=pattern, num_hidden_layers=len(pattern))
+    elif config.model_type == "qwen3_vl_moe":
+        edit_weights(folder, with_transposed_experts)
+    elif config.model_type == "glm4_moe_lite":
+        edit_json(path, first_k_dense_replace=1)
+    elif config.model_type in (
+        "gemma3_text",
+        "gemma4_text",
+        "gemma4",
+    ):  # the converter cuts the embedding to the tokenizer's length
         tokenizer = json.loads((folder / "tokenizer.json").read_text())
         vocabulary = tokenizer["model"]["vocab"]
         vocabulary |= {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
-        vocabulary |= {f"<{index}>": index for index in range(len(vocabulary), config.vocab_size)}
+        vocabulary |= {f"<{index}>": index for index in range(len(vocabulary), VOCAB_SIZE)}
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
@@ -127,7 +155,11 @@ def converted(request, tmp_path_factory):
     models, jobs = {}, []
     for case in selected:
         family, changes, options = CASES[case]
-        model = random_model(family, **_PUBLISHED.get(family, {}) | changes)
+        model = (
+            random_wrapper(family)
+            if family in WRAPPERS
+            else random_model(family, **_PUBLISHED.get(family, {}) | changes)
+        )
         folder = save(model, tmp_path_factory.mktemp(case))
         _respell(folder, model.config)
         if options.get("mtp"):

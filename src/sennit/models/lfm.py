@@ -109,8 +109,6 @@ class Lfm2(Decoder):
         if not config.flag("block_auto_adjust_ff_dim", default=False):
             return width
         width = 2 * width // 3
-        if "block_ffn_dim_multiplier" not in config:
-            return width
         multiple = config.integer("block_multiple_of")
         return math.ceil(int(config.positive("block_ffn_dim_multiplier") * width) / multiple) * multiple
 

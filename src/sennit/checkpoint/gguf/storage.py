@@ -94,12 +94,8 @@ def list_sources(
     stored: Mapping[str, StoredTensor], own_scales: tuple[str, ...] = ()
 ) -> dict[str, TensorSource]:
     """Each tensor, with the `.scale` tensor beside it applied, unless that ends with one of `own_scales`."""
-    scales = {
-        name: stored.get(scale)
-        for name in stored
-        if name.endswith(".weight")
-        and not (scale := name.removesuffix("weight") + "scale").endswith(own_scales)
-    }
+    beside = {name: name.removesuffix("weight") + "scale" for name in stored if name.endswith(".weight")}
+    scales = {name: stored.get(other) for name, other in beside.items() if not other.endswith(own_scales)}
     sources = {}
     for name, tensor in stored.items():
         is_applied = name.endswith(".scale") and name.removesuffix("scale") + "weight" in scales
