@@ -3,7 +3,9 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
@@ -69,11 +71,15 @@ def _write_random_checkpoint(shape: Path, folder: Path) -> None:
     note(f"Writing {shape.stem} with random weights")
     partial = folder.with_name(f"{folder.name}.partial")
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(shape), dtype=torch.bfloat16)
+    config, settings = json.loads(shape.read_text()), AutoConfig.from_pretrained(shape)
+    if config["model_type"] == "gpt_oss":
+        settings.intermediate_size = 1  # its experts are made below, in a quarter of the memory
+    model = AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16)
     model.save_pretrained(partial)
     # transformers renames layer types as it saves, and the converter wants the hub's spelling.
     shutil.copyfile(shape, partial / "config.json")
-    config = json.loads(shape.read_text())
+    if config["model_type"] == "gpt_oss":
+        _write_mxfp4_experts(partial / "model.safetensors", config)
     if config["model_type"] == "kimi_linear":
         _rename_dense_layers(partial / "model.safetensors", config["first_k_dense_replace"])
     tokenizer = _download(TOKENIZER_MODEL, TOKENIZER_FILES)
@@ -82,15 +88,42 @@ def _write_random_checkpoint(shape: Path, folder: Path) -> None:
     partial.rename(folder)
 
 
+def _write_mxfp4_experts(path: Path, config: dict[str, Any]) -> None:
+    """Random blocks, under the names that gpt-oss is published with."""
+    import torch
+    from safetensors.torch import load_file
+
+    tensors, generator = load_file(path), np.random.default_rng(0)
+    count, hidden, width = (config[key] for key in ("num_local_experts", "hidden_size", "intermediate_size"))
+    for layer in range(config["num_hidden_layers"]):
+        for kind, outputs, inputs in (("gate_up", 2 * width, hidden), ("down", hidden, width)):
+            name, blocks = f"model.layers.{layer}.mlp.experts.{kind}_proj", (count, outputs, inputs // 32)
+            del tensors[name]
+            tensors[f"{name}_blocks"] = torch.from_numpy(
+                generator.integers(256, size=(*blocks, 16), dtype=np.uint8)
+            )
+            tensors[f"{name}_scales"] = torch.full(
+                blocks, 120, dtype=torch.uint8
+            )  # 2 ** -7, for weights near 0.02
+            tensors[f"{name}_bias"] = torch.zeros(count, outputs, dtype=torch.bfloat16)
+    _replace_weights(path, tensors)
+
+
 def _rename_dense_layers(path: Path, num_dense_layers: int) -> None:
     """transformers saves Kimi Linear's dense layers under `block_sparse_moe`; the converter wants `mlp`."""
-    from safetensors.torch import load_file, save_file
+    from safetensors.torch import load_file
 
     dense = tuple(f"model.layers.{index}." for index in range(num_dense_layers))
     tensors = {
         name.replace("block_sparse_moe", "mlp") if name.startswith(dense) else name: tensor
         for name, tensor in load_file(path).items()
     }
-    renamed = path.with_suffix(".renamed")  # the tensors still map the old file
-    save_file(tensors, renamed, metadata={"format": "pt"})
-    renamed.replace(path)
+    _replace_weights(path, tensors)
+
+
+def _replace_weights(path: Path, tensors: dict[str, Any]) -> None:
+    from safetensors.torch import save_file
+
+    changed = path.with_suffix(".changed")  # the tensors still map the old file
+    save_file(tensors, changed, metadata={"format": "pt"})
+    changed.replace(path)

@@ -78,6 +78,8 @@ def convert(checkpoint: Path, name: str) -> Path:
         config = json.loads((checkpoint / "config.json").read_text())
         if config["model_type"].startswith("qwen3_5"):
             flags.append("--no-mtp")
+        is_gemma4_shape = config["model_type"] == "gemma4_text" and checkpoint.is_relative_to(CACHE)
+        launcher = [Path(__file__).with_name("convert_gemma4.py")] if is_gemma4_shape else []
         # For this type transformers would split text in Qwen's way, whatever tokenizer the folder has.
         if config["model_type"] == "qwen3_5_moe_text":
             del config["model_type"]
@@ -86,7 +88,7 @@ def convert(checkpoint: Path, name: str) -> Path:
                 if path.name != "config.json":
                     Path(scratch, path.name).symlink_to(path.absolute())
             Path(scratch, "config.json").write_text(json.dumps(config))
-            run(sys.executable, source() / "convert_hf_to_gguf.py", scratch, *flags)
+            run(sys.executable, *launcher, source() / "convert_hf_to_gguf.py", scratch, *flags)
         unfinished.rename(gguf)
     return gguf
 
