@@ -27,9 +27,12 @@ WIDE = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", cases(["llama4", "qwen3_5", "kimi_linear-grouped", "granite_hybrid"], FAMILIES)
-)
+# Between them they use every op and every setting of one.
+INTERPRETED = ["llama4", "qwen3_5", "kimi_linear-grouped", "granite_hybrid"]
+INTERPRETED += ["gemma4", "gemma4-moe", "gpt_oss", "lfm3", "nemotron_h-moe", "deepseek_v2"]
+
+
+@pytest.mark.parametrize("name", cases(INTERPRETED, FAMILIES))
 def test_logprobs_match_transformers(name):
     assert_matches_transformers(checkpoint(name), reference(name), COMPARED_TOKENS if ON_GPU else 9, **SMALL)
 

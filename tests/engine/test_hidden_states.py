@@ -35,9 +35,8 @@ def reference_rows(model, tokens):
     import torch
 
     base = model.base_model if model.base_model is not model else model.model
-    final_norm = next(
-        getattr(base, name) for name in ("norm", "ln_f", "final_layernorm") if hasattr(base, name)
-    )
+    names = ("norm", "ln_f", "final_layernorm", "embedding_norm", "norm_f")
+    final_norm = next(getattr(base, name) for name in names if hasattr(base, name))
     last = []
     with (
         torch.no_grad(),

@@ -35,7 +35,7 @@ SHARD, MANIFEST = "quantized-00001.safetensors", "quantized.json"
 KEYS = "model.layers.0.self_attn.k_proj.weight"
 # Routers, the small gates (not attention's wide one), convolutions, and the latent's expansion.
 SENSITIVE = re.compile(
-    r"(?<!q_proj)\.gate\.|_gate\.|in_proj[._](a|b|dt)\.|\.([fg]_[ab]|b|kv_b)_proj\.|conv1d"
+    r"(?<!q_proj)\.gate\.|expert_gate\.|\.router\.|in_proj[._](a|b|dt)\.|\.([fg]_[ab]|b|g|kv_b)_proj\.|conv1d"
 )
 
 

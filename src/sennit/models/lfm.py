@@ -37,7 +37,7 @@ class ShortConvolution:
         self._bias = scope.floats("conv.bias", hidden) if bias else None
         self._output = Linear.fused(scope, hidden, {"out_proj": hidden}, bias=bias)
         shape = (num_taps - 1, hidden)
-        self._states = scope.cache.declare(StateSpec("convolution", 4 * math.prod(shape), shape))
+        self._states = scope.cache.declare(StateSpec("recurrent", 4 * math.prod(shape), shape))
 
     def __call__(self, recorder: Recorder, x: Buffer, residual: Residual) -> None:
         b, c, values = self.entry(recorder, x).split([x.width] * 3)
