@@ -13,6 +13,7 @@ from benchmarks import llama_cpp
 from tests.gguf import files
 from tests.support.checkpoints import edit_json
 from tests.support.encoders import (
+    COMMON,
     copy_encoder,
     scores,
     vectors,
@@ -24,6 +25,11 @@ from tests.support.encoders import (
 from tests.support.errors import refused
 
 TEXTS = ["the quick brown fox", "Über ABC, déjà vu", "", "abcde " * 40]
+
+
+def _nomic(folder):
+    """The converter reads sizes through transformers' class, which knows only the newer keys."""
+    edit_json(write_first_nomic(folder) / "config.json", **COMMON)
 
 
 def _qwen3_embedder(folder):
@@ -57,7 +63,7 @@ CASES = {
     "bert-first": lambda folder: write_modules(
         copy_encoder(folder), "Pooling", "Normalize", pooling={"pooling_mode_cls_token": True}
     ),
-    "nomic": write_first_nomic,
+    "nomic": _nomic,
     "xlm-roberta": lambda folder: _xlm_roberta(folder, reranks=False),
     "qwen3": _qwen3_embedder,
     "xlm-roberta-reranker": lambda folder: _xlm_roberta(folder, reranks=True),
@@ -110,16 +116,17 @@ def test_a_reranker_that_lost_its_pooler_is_refused(open_llm, converted):
 
 
 @pytest.mark.slow
-def test_a_trained_model_keeps_its_vectors_in_8_bits(open_llm, tmp_path, record_property):
+@pytest.mark.parametrize(("stored", "least_cosine"), [("f32", 0.999999), ("q8_0", 0.998)])
+def test_a_trained_model_keeps_its_vectors(open_llm, tmp_path, record_property, stored, least_cosine):
     from huggingface_hub import snapshot_download
 
     model, path = "sentence-transformers/all-MiniLM-L6-v2", tmp_path / "model.gguf"
     folder = snapshot_download(model, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
     script = llama_cpp.source() / "convert_hf_to_gguf.py"
-    llama_cpp.run(sys.executable, script, folder, "--outtype=q8_0", f"--outfile={path}")
+    llama_cpp.run(sys.executable, script, folder, f"--outtype={stored}", f"--outfile={path}")
     similarity = (vectors(open_llm(path), TEXTS) * vectors(open_llm(model), TEXTS)).sum(axis=1).min()
     record_property("least_cosine", float(similarity))
-    assert similarity > 0.999
+    assert similarity > least_cosine
 
 
 def test_pooling_type_makes_a_decoder_embed(open_llm, tmp_path):

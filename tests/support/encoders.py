@@ -49,6 +49,7 @@ def write_tokenizer(folder):
     backend.add_special_tokens(names)
     backend.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "BertTokenizer", "do_lower_case": False}
+    settings |= {f"{name[1:-1].lower()}_token": name for name in names}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
