@@ -14,6 +14,7 @@ from queue import SimpleQueue
 
 from sennit.cli import main
 from sennit.engine.core import EngineCore
+from sennit.engine.encoding import EncoderCore
 from sennit.engine.request import Sequence
 from sennit.engine.thread import EngineThread
 from sennit.text import Tokenizer
@@ -39,14 +40,16 @@ def instrument():
         real(engine, *args)
         engines.put(engine)
 
-    @wrap(EngineCore, "step")
-    def _(real, core):
+    def paced(real, core):
         if state["is_doomed"]:
             raise RuntimeError("a fault on purpose")
         if not state["steps"]:
             return time.sleep(0.002)
         state["steps"] -= 1
         real(core)
+
+    for kind in (EngineCore, EncoderCore):
+        wrap(kind, "step")(paced)
 
     @wrap(Sequence, "append")
     def _(real, sequence, token, *args):

@@ -119,7 +119,7 @@ def test_other_mistakes_have_the_same_shape(server):
     assert error_of(server.post(COMPLETIONS, prompt="a", model="other"), 404)["code"] == "model_not_found"
     assert error_of(server.post("/detokenize", tokens=[2**40]))["param"] == "tokens"
     assert error_of(server.post("/tokenize"))["param"] == "prompt"
-    error_of(server.http.get("/v1/embeddings"), 404)
+    error_of(server.http.get("/v1/moderations"), 404)
     error_of(server.http.get(COMPLETIONS), 405)
 
 

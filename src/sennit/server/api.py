@@ -16,6 +16,7 @@ from sennit.server.completions import CompletionCall
 from sennit.server.hidden import HiddenStatesPolicy
 from sennit.server.messages.body import CountTokensBody, MessagesBody
 from sennit.server.messages.call import MessageCall
+from sennit.server.pooling import EmbeddingBody, EmbeddingCall, RerankBody, RerankCall
 from sennit.server.responses.body import ResponsesBody
 from sennit.server.responses.call import ResponseCall
 from sennit.server.responses.store import ResponseStore
@@ -61,6 +62,18 @@ class Api:
     def count_tokens(self, given: Any) -> Json:
         body = self._parse(CountTokensBody, given).as_chat()
         return {"input_tokens": len(prompts.render(self._intake, body, body.messages).token_ids)}
+
+    def embedding(self, given: Any) -> Call:
+        body = self._parse(EmbeddingBody, given)
+        with blaming("input", "prompt"):
+            self._check_count(len(body.inputs), 1)
+        return EmbeddingCall(self._engine, self._settings, body)
+
+    def rerank(self, given: Any) -> Call:
+        body = self._parse(RerankBody, given)
+        with blaming("documents", "prompt"):
+            self._check_count(len(body.documents), 1)
+        return RerankCall(self._engine, self._settings, body)
 
     def render(self, given: Any) -> Json:
         body = self._parse(ChatBody, given)
@@ -122,8 +135,9 @@ class Api:
 
     def _check_count(self, num_prompts: int, n: int) -> None:
         if num_prompts * n > (limit := self._settings.max_queued_sequences):
+            samples = f" times n={reprlib.repr(n)}" if n > 1 else ""
             raise InvalidArgumentError(
-                f"{num_prompts} prompts times n={reprlib.repr(n)} is more than the limit of {limit}; split the request",
+                f"{num_prompts} prompts{samples} is more than the limit of {limit}; split the request",
                 "n" if n > 1 else "prompt",
             )
         if num_prompts * n > allowance.get().max_sequences:

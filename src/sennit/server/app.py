@@ -20,6 +20,7 @@ from sennit.server.guard import Guard
 from sennit.server.lanes import Lanes
 from sennit.server.messages.body import CountTokensBody, MessagesBody
 from sennit.server.metrics import Metrics
+from sennit.server.pooling import EmbeddingBody, RerankBody
 from sennit.server.relay import Relay
 from sennit.server.responses.body import ResponsesBody
 from sennit.server.sending import CallResponse, error_response, json_response
@@ -66,6 +67,8 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
             "/v1/responses": (ResponsesBody, generating(api.response)),
             "/v1/messages": (MessagesBody, generating(api.message)),
             "/v1/messages/count_tokens": (CountTokensBody, answering(api.count_tokens)),
+            "/v1/embeddings": (EmbeddingBody, generating(api.embedding)),
+            "/v1/rerank": (RerankBody, generating(api.rerank)),
             "/tokenize": (TokenizeBody, answering(api.tokenize)),
             "/detokenize": (DetokenizeBody, answering(api.detokenize)),
         },
