@@ -57,7 +57,7 @@ def test_a_plain_prompt_runs_to_the_end_of_the_context(sennit, tmp_path):
 def test_each_bad_row_gets_an_error_record(sennit, tmp_path):
     bad = {
         "not JSON": "{oops",
-        "url": request("/v1/embeddings", input="a"),
+        "url": request("/v1/moderations", input="a"),
         "temperature": request("/v1/completions", prompt="a", temperature=-1),
         "stream": request("/v1/completions", prompt="a", stream=True),
         "body": {"url": "/v1/completions", "body": "a"},

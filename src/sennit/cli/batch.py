@@ -23,11 +23,14 @@ def batch(
     json_schema: Annotated[
         str | None, typer.Option(help="A JSON Schema for every reply, or the file that holds it.")
     ] = None,
+    truncate_prompt_tokens: Annotated[
+        int | None, typer.Option(help="Cut prompts to this many tokens, or with -1 to what fits.")
+    ] = None,
 ) -> None:
     """Run a file of prompts, or of requests in OpenAI's batch format.
 
-    Sampling flags apply to the rows that don't set them. Run it again to resume. The exit status is 3 if
-    some rows failed.
+    Sampling flags apply to the rows that don't set them. An embedding model gives each row a vector. Run it
+    again to resume. The exit status is 3 if some rows failed.
     """
     from sennit.jobs.batch import BatchTask, make_record
     from sennit.jobs.readers import Input
@@ -35,7 +38,10 @@ def batch(
     from sennit.jobs.reply_table import ReplyTable, is_reply_table
     from sennit.jobs.run import Job, Output
 
-    task = BatchTask(sampling.overrides(), None if json_schema is None else _read_schema(json_schema))
+    defaults = sampling.overrides()
+    if truncate_prompt_tokens is not None:
+        defaults["truncate_prompt_tokens"] = truncate_prompt_tokens
+    task = BatchTask(defaults, None if json_schema is None else _read_schema(json_schema))
     source = Input(
         input_path, task.keys, job.input_format, job.input_encoding, job.prompting(), task.warnings
     )

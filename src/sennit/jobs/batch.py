@@ -20,7 +20,8 @@ from sennit.server.call import Call
 from sennit.server.settings import Settings
 from sennit.server.wire import Json
 
-_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_CHAT, _COMPLETIONS, _EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+_TRUNCATE = "truncate_prompt_tokens"
 _OPTION_KEYS = sorted({*ChatBody.model_fields, *CompletionBody.model_fields} - {"model", *PROMPT_KEYS})
 _CONSTRAINT_KEYS = (
     *("response_format", "structured_outputs", "json_schema"),
@@ -30,13 +31,16 @@ _CONSTRAINT_KEYS = (
 
 @dataclass(frozen=True)
 class BatchTask:
-    defaults: Mapping[str, Any]  # fields of `SamplingParams`, for the rows that leave them out
+    defaults: Mapping[str, Any]  # fields of a body, for the rows that leave them out
     json_schema: Json | None = None  # for the rows that have no constraint of their own
     keys: ClassVar = ("custom_id", "id", "method", "url", "body", *PROMPT_KEYS, *_OPTION_KEYS)
 
     def settings(self, engine: Engine) -> dict[str, Any]:
-        trial = {"prompt": [0], **self.defaults, **self._constraint({})}
-        Api(engine, Settings(model_name="batch")).completion(_as_sent(trial))
+        api, trial = Api(engine, Settings(model_name="batch")), {**self.defaults, **self._constraint({})}
+        if _only_embeds(engine):
+            api.embedding(_as_sent({"input": "a" if engine.intake.tokenizer else [0], **trial}))
+        else:
+            api.completion(_as_sent({"prompt": [0], **trial}))
         # As text, because the order of its properties is the order in the replies.
         schema = {} if self.json_schema is None else {"json_schema": json.dumps(self.json_schema)}
         # A reply may run to the end of the context, which a small budget shortens.
@@ -61,7 +65,12 @@ class BatchTask:
 
         def begin(row: Row) -> Work:
             key = _digest(input_digest, self.defaults.get("seed"), row.index)
-            url, given = _call_of(row.fields, max_tokens)
+            url, given = _call_of(row.fields, max_tokens, embeds=_only_embeds(engine))
+            if url == _EMBEDDINGS:
+                call = api.embedding(
+                    _as_sent({_TRUNCATE: self.defaults.get(_TRUNCATE), **given, "model": None})
+                )
+                return Work(call.requests, lambda outputs: _repeatable_reply(call, outputs, key))
             given = {
                 name: value for name, value in given.items() if value is not None or name == "max_tokens"
             }
@@ -98,15 +107,23 @@ def make_record(outcome: Outcome) -> Json:
     return record | {"response": response, "error": None}
 
 
-def _call_of(fields: Mapping[str, Any], max_tokens: int | None) -> tuple[str, Json]:
+def _only_embeds(engine: Engine) -> bool:
+    return engine.embedder.is_available and engine.intake.refusal_to_generate is not None
+
+
+def _call_of(fields: Mapping[str, Any], max_tokens: int | None, *, embeds: bool) -> tuple[str, Json]:
     """The URL and the body, from a line of OpenAI's batch format or from a plain row."""
     if is_request(fields):
         check.choice("method", fields.get("method", "POST"), ["POST"])
-        check.choice("url", fields.get("url"), [_CHAT, _COMPLETIONS])
+        check.choice("url", fields.get("url"), [_CHAT, _COMPLETIONS, _EMBEDDINGS])
         if not isinstance(fields["body"], dict):
             raise check.refuse("body", fields["body"], "a JSON object")
         return fields["url"], fields["body"]
     prompt, is_chat = find_prompt(fields)
+    if embeds:
+        if is_chat:
+            raise InvalidArgumentError("its prompt is a conversation; expected text, since the model embeds")
+        return _EMBEDDINGS, {"input": prompt} | {key: fields[key] for key in fields.keys() & {_TRUNCATE}}
     options = {key: fields[key] for key in _OPTION_KEYS if key in fields}
     if is_chat:
         if isinstance(tools := options.get("tools"), list):  # data sets often list the bare functions
@@ -129,7 +146,7 @@ def _repeatable_reply(call: Call, outputs: list[RequestOutput], key: str) -> Jso
         output.num_cached_tokens = 0
     reply = call.response()
     reply |= {"id": f"{reply['id'].partition('-')[0]}-{key[-32:]}", "created": 0}
-    for choice in reply["choices"]:
+    for choice in reply.get("choices", ()):
         for position, tool_call in enumerate(choice.get("message", {}).get("tool_calls", ())):
             tool_call["id"] = _digest(key, choice["index"], position)[: len(tool_call["id"])]
     return reply

@@ -6,6 +6,8 @@ from typing import Any
 
 from sennit.errors import InvalidArgumentError
 
+Cell = str | list[float] | None  # that a job adds to a row of a table
+
 
 @dataclass(frozen=True)
 class Entry:

@@ -1,4 +1,4 @@
-"""Writes an input's rows to Parquet, with more columns of text."""
+"""Writes an input's rows to Parquet, with more columns of text or of vectors."""
 
 import itertools
 import json
@@ -11,20 +11,23 @@ import pyarrow.parquet as pq
 
 from sennit.checkpoint.files import one_line
 from sennit.errors import InvalidArgumentError
-from sennit.jobs.entries import Entry, unique_names
+from sennit.jobs.entries import Cell, Entry, unique_names
 
 _CHUNK_ROWS = 256
 _GROUP_BYTES = 32 << 20
 _EXACT_IN_FLOAT = 2**53
 
-Rows = Iterable[tuple[Entry, list[str | None]]]
+Rows = Iterable[tuple[Entry, list[Cell]]]
 
 
-def write_parquet(path: Path, entries: Iterable[Entry], added: list[str], rows: Rows) -> None:
+def write_parquet(
+    path: Path, entries: Iterable[Entry], added: list[str], rows: Rows, *, vectors: list[str]
+) -> None:
     """`entries` is a first pass over the input, for its types. `rows` has each again, with the `added` cells."""
     try:
         own = _schema(entries)
-        fields = [*own, *(pa.field(name, pa.string()) for name in added)]
+        types = [pa.list_(pa.float32()) if name in vectors else pa.string() for name in added]
+        fields = [*own, *map(pa.field, added, types)]
         names = unique_names(_encodable(field.name) for field in fields)
         schema = pa.schema(map(pa.Field.with_name, fields, names), own.metadata)
         with path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
@@ -32,7 +35,7 @@ def write_parquet(path: Path, entries: Iterable[Entry], added: list[str], rows: 
             for chunk in _chunks(rows):
                 replies = zip(*(reply for _, reply in chunk), strict=True)
                 columns = [_column([entry for entry, _ in chunk], field) for field in own]
-                columns += [_array(texts, pa.string()) for texts in replies]
+                columns += map(_array, replies, types)
                 group.append(pa.Table.from_arrays(columns, schema=schema))
                 if (num_bytes := num_bytes + group[-1].nbytes) >= _GROUP_BYTES:
                     writer.write_table(pa.concat_tables(group))
@@ -80,7 +83,7 @@ def _type(kinds: set[str]) -> Any:
     return next((arrow_type for allowed, arrow_type in choices if kinds <= allowed), pa.json_())
 
 
-def _chunks(rows: Rows) -> Iterator[list[tuple[Entry, list[str | None]]]]:
+def _chunks(rows: Rows) -> Iterator[list[tuple[Entry, list[Cell]]]]:
     """A table's rows come in its own batches."""
     numbered = enumerate(rows)
     for _, chunk in itertools.groupby(numbered, lambda item: _chunk_key(item[0], item[1][0])):

@@ -1,5 +1,6 @@
 """The output of `sennit batch` as CSV or Parquet: the input's columns, and then the reply's."""
 
+import base64
 import csv
 import filecmp
 import json
@@ -9,15 +10,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sennit.errors import InvalidArgumentError
-from sennit.jobs.entries import Entry, unique_names
+from sennit.jobs.entries import Cell, Entry, unique_names
 from sennit.jobs.extras import need_extra
 from sennit.jobs.readers import Input
 from sennit.jobs.records import RecordFile
 from sennit.jobs.shapes import is_missing
 from sennit.jobs.worker import Outcome
 
-_PARTS = ("reply", "reasoning", "tool_calls", "finish_reason")
+_TEXT_PARTS = ("reply", "reasoning", "tool_calls", "finish_reason")
+_PARTS = (*_TEXT_PARTS, "embedding")
 # What a spreadsheet would run. Some trim a cell first, and some take the full-width signs too.
 _FORMULA = re.compile(r"[\t\r]|[\s\ufeff]*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
@@ -76,9 +80,11 @@ class ReplyTable:
             partial.unlink(missing_ok=True)
 
     def _write(self, path: Path) -> None:
-        found = {"reply": 0, "finish_reason": 0}  # each column, and the number of its choice
+        found: dict[str, int] = {}  # each column, and the number of its choice
         for record in self._records.read():
             found |= {name: choice for choice, name, _ in _reply_cells(record)}
+        if "embedding" not in found:
+            found |= {"reply": 0, "finish_reason": 0}
         added = sorted(found, key=lambda name: (found[name], [*map(name.startswith, _PARTS)].index(True)))
         added.append("error")
         rows = (
@@ -88,16 +94,15 @@ class ReplyTable:
         if self._is_parquet:
             from sennit.jobs.parquet_output import write_parquet
 
-            write_parquet(path, self._entries(), added, rows)
+            vectors = [name for name in added if name.startswith("embedding")]
+            write_parquet(path, self._entries(), added, rows, vectors=vectors)
         else:
             self._write_csv(path, added, rows)
 
     def _entries(self) -> Iterator[Entry]:
         return self._source.read_again(all_columns=True)
 
-    def _write_csv(
-        self, path: Path, added: list[str], rows: Iterable[tuple[Entry, list[str | None]]]
-    ) -> None:
+    def _write_csv(self, path: Path, added: list[str], rows: Iterable[tuple[Entry, list[Cell]]]) -> None:
         names: dict[str, None] = {}
         for entry in self._entries():
             names |= dict.fromkeys(entry.cells if entry.batch is None else entry.batch.schema.names)
@@ -113,8 +118,8 @@ class ReplyTable:
 
 
 def _with_cells(
-    rows: Iterable[tuple[Entry, list[str | None]]],
-) -> Iterator[tuple[Mapping[str, Any], list[str | None]]]:
+    rows: Iterable[tuple[Entry, list[Cell]]],
+) -> Iterator[tuple[Mapping[str, Any], list[Cell]]]:
     batch, batch_cells = None, iter(list[dict[str, Any]]())
     for entry, reply in rows:
         if entry.batch is not batch:
@@ -124,10 +129,14 @@ def _with_cells(
         yield entry.cells if batch is None else next(batch_cells), reply
 
 
-def _reply_cells(record: Mapping[str, Any]) -> Iterator[tuple[int, str, str]]:
-    """The number of the choice, the column and the text. The second choice has `reply_2`, and so on."""
-    choices = record["response"]["body"]["choices"] if record["error"] is None else []
-    for number, choice in enumerate(choices):
+def _reply_cells(record: Mapping[str, Any]) -> Iterator[tuple[int, str, Cell]]:
+    """The number of the choice, the column and the value. The second choice has `reply_2`, and so on."""
+    body = record["response"]["body"] if record["error"] is None else {}
+    for number, item in enumerate(body.get("data", ())):
+        if isinstance(vector := item["embedding"], str):
+            vector = np.frombuffer(base64.b64decode(vector), "<f4").tolist()
+        yield number, _column_name("embedding", number), vector
+    for number, choice in enumerate(body.get("choices", ())):
         message = choice.get("message", {})
         calls = message.get("tool_calls")
         texts = (
@@ -136,12 +145,16 @@ def _reply_cells(record: Mapping[str, Any]) -> Iterator[tuple[int, str, str]]:
             json.dumps(calls, ensure_ascii=False) if calls else None,
             choice["finish_reason"],
         )
-        for part, text in zip(_PARTS, texts, strict=True):
+        for part, text in zip(_TEXT_PARTS, texts, strict=True):
             if text is not None:
-                yield number, f"{part}_{number + 1}" if number else part, text
+                yield number, _column_name(part, number), text
 
 
-def _reply_row(record: Mapping[str, Any], names: list[str]) -> list[str | None]:
+def _column_name(part: str, number: int) -> str:
+    return f"{part}_{number + 1}" if number else part
+
+
+def _reply_row(record: Mapping[str, Any], names: list[str]) -> list[Cell]:
     cells = {name: text for _, name, text in _reply_cells(record)}
     if record["error"] is not None:
         cells["error"] = record["error"]["message"]
