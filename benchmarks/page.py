@@ -51,6 +51,7 @@ SECTIONS = {
     "mtp": Section("benchmarks.mtp"),
     "server": Section("benchmarks.server"),
     "hidden-states": Section("benchmarks.hidden_states"),
+    "embeddings": Section("benchmarks.embeddings"),
     "rollouts": Section("benchmarks.rollout"),
     "onnx": Section("benchmarks.onnx_decoder"),
     "attention": Section("benchmarks.attention"),
