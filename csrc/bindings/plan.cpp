@@ -103,6 +103,8 @@ void bind_plan(nb::module_& module) {
             self.begin_tail(std::move(tensors));
           },
           "carried"_a)
+      .def("begin_chain", &Plan::begin_chain)
+      .def("end_chain", &Plan::end_chain)
       .def("begin_head", &Plan::begin_head, "max_outputs"_a)
       .def("set_profiling", &Plan::set_profiling, "on"_a)
       .def("seconds", &Plan::seconds)
@@ -128,10 +130,10 @@ void bind_plan(nb::module_& module) {
       "first"_a = 0, "up"_a = false);
   def_op<Embed, HeldMatrix, A, float, bool>(plan, "embed", "table"_a, "out"_a, "scale"_a = 1.0,
                                             "add_positions"_a = false);
-  def_op<Linear, A, HeldMatrix, A, Maybe, Activation, float, bool, Maybe, int, int, bool>(
+  def_op<Linear, A, HeldMatrix, A, Maybe, Activation, float, bool, Maybe, int, int, bool, Maybe>(
       plan, "linear", "x"_a, "matrix"_a, "out"_a, "bias"_a = none, "activation"_a = no_activation,
       "scale"_a = 1.0, "accumulate"_a = false, "offsets"_a = none, "x_step"_a = 0, "out_step"_a = 0,
-      "multiply"_a = false);
+      "multiply"_a = false, "places"_a = none);
   def_op<Norm, A, A, Maybe, Maybe, int, float, bool, Maybe, Activation, bool, bool>(
       plan, "norm", "x"_a, "out"_a, "weight"_a.none(), "bias"_a.none(), "width"_a, "epsilon"_a,
       "center"_a = false, "gate"_a = none, "gate_activation"_a = no_activation, "gate_first"_a = false,
@@ -160,10 +162,11 @@ void bind_plan(nb::module_& module) {
   def_op<MambaScan, A, A, A, A, A, A, int, int, A, A, A, float, float>(
       plan, "mamba_scan", "x"_a, "b"_a, "c"_a, "dt"_a, "out"_a, "states"_a, "track"_a, "groups"_a, "a_log"_a,
       "dt_bias"_a, "skip"_a, "min_step"_a, "max_step"_a);
-  def_op<Route, A, A, A, A, A, A, bool, bool, float, Maybe, int, int, bool, int, float, Maybe>(
-      plan, "route", "logits"_a, "x"_a, "sorted"_a, "offsets"_a, "places"_a, "weights"_a, "sigmoid"_a = false,
-      "renormalize"_a = false, "scale"_a = 1.0, "bias"_a = none, "groups"_a = 1, "top_groups"_a = 1,
-      "weigh_inputs"_a = false, "group_experts"_a = 2, "epsilon"_a = 1e-20, "expert_scales"_a = none);
+  def_op<Route, A, A, Maybe, A, A, A, bool, bool, float, Maybe, int, int, bool, int, float, Maybe>(
+      plan, "route", "logits"_a, "x"_a, "sorted"_a.none(), "offsets"_a, "places"_a, "weights"_a,
+      "sigmoid"_a = false, "renormalize"_a = false, "scale"_a = 1.0, "bias"_a = none, "groups"_a = 1,
+      "top_groups"_a = 1, "weigh_inputs"_a = false, "group_experts"_a = 2, "epsilon"_a = 1e-20,
+      "expert_scales"_a = none);
   def_op<Combine, A, A, Maybe, A, float>(plan, "combine", "sorted"_a, "places"_a, "weights"_a.none(), "out"_a,
                                          "scale"_a = 1.0);
   def_op<StoreRows, A, A, int>(plan, "store_rows", "x"_a, "pages"_a, "point"_a);

@@ -63,6 +63,7 @@ struct Linear {
   int x_step;
   int out_step;
   bool multiply;  // out *= the result
+  Tensor places;  // for quantized experts: x has a row for each token, which goes to the rows that these name
 };
 
 // RMS or layer norm over each run of `width` columns. The weight and bias span one run or the whole row.
@@ -202,8 +203,8 @@ struct MambaScan {
   float max_step;
 };
 
-// Picks each row's experts, and copies the row of x into each one's run of `sorted`. Expert e's run starts
-// at offsets[e]. `places` and `weights` get a column per choice, best first.
+// Picks each row's experts, and copies the row of x into each one's run of `sorted`, if that is present.
+// Expert e's run starts at offsets[e]. `places` and `weights` get a column per choice, best first.
 struct Route {
   Tensor logits;
   Tensor x;
@@ -273,6 +274,7 @@ struct Probe {
 // Whether the CPU sums products of bytes in vectors of this size: VNNI, or Arm's dot product. Integer sums
 // are exact either way, so this doesn't make another instruction set.
 bool has_byte_dot(int vector_bytes);
+bool has_byte_matrices();  // likewise, Arm's i8mm
 
 struct Kernels {
   const char* name;

@@ -21,6 +21,8 @@ class Scratch {
   }
 
  private:
+  friend class Team;
+
   Byte* next_;
   Byte* end_;
 };
@@ -39,7 +41,11 @@ class Crew;
 // memory. Both kinds of phase return when every item is done.
 class Team {
  public:
-  Team(Crew& crew, int count, Byte* scratch) : crew_(crew), count_(count), scratch_(scratch) {}
+  Team(Crew& crew, int count, Byte* scratch) : crew_(&crew), count_(count), scratch_(scratch) {}
+
+  // A team of the calling thread alone, for use inside a work item. Its bodies get the item's scratch memory
+  // too, so either they or their kernel may use it, and not both.
+  SENNIT_INLINE explicit Team(Scratch scratch) : scratch_(scratch.next_) {}
 
   // How many threads to divide work for.
   SENNIT_INLINE int count() const { return count_; }
@@ -80,8 +86,8 @@ class Team {
 
   void run(Phase phase);
 
-  Crew& crew_;
-  int count_;
+  Crew* crew_ = nullptr;
+  int count_ = 1;
   Byte* scratch_;
 };
 

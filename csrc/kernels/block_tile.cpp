@@ -8,6 +8,9 @@ namespace {
 // How far the tiles prefetch ahead of themselves: enough to cover the latency of memory.
 constexpr int64_t kStreamAhead = 256 * kLanes;
 
+// The activations of about this many rows stay in L1 from one panel to the next.
+constexpr int kRowsInFirstCache = 16;
+
 Codes codes_of(const BlockFormat& format) {
   if (format.has_table) return Codes::kTable;
   return format.bits == 4   ? Codes::kFour
@@ -26,14 +29,35 @@ Product choose_product(const BlockFormat& format) {
   return kHasBytePairs && fits_pairs(format, (format.largest + 1) / 2) ? Product::kPairs : Product::kShorts;
 }
 
-int choose_centre(const BlockFormat& format, Product product) {
+// Integer totals are exact, so a group whose products don't fit 16 bits can be summed in halves.
+int choose_group(const BlockFormat& format, Product product, Scaling scaling) {
+  const bool halves =
+      scaling == Scaling::kIntegers && product == Product::kPairs && !fits_pairs(format, format.bias);
+  return halves ? format.group / 2 : format.group;
+}
+
+int choose_centre(const BlockFormat& format, Product product, Scaling scaling) {
   if (product != Product::kPairs) return format.has_zeros ? 128 : format.bias;
-  return fits_pairs(format, format.bias) ? format.bias : (format.largest + 1) / 2;
+  return scaling == Scaling::kIntegers || fits_pairs(format, format.bias) ? format.bias
+                                                                          : (format.largest + 1) / 2;
 }
 
 SpanKernels find_kernels(Codes codes, int group, Product product) {
   return product == Product::kBytes ? find_dot_kernels(codes, group)
                                     : find_plain_kernels(codes, group, product);
+}
+
+SpanKernels find_tall_kernels(int group, Product product) {
+  if constexpr (kMayHaveByteMatrices) {
+    if (kHasTiles || has_byte_matrices()) return find_matrix_kernels(group);
+  }
+  return find_kernels(Codes::kEight, group, product);
+}
+
+Scaling choose_scaling(const BlockFormat& format) {
+  if (format.is_flat()) return Scaling::kFlat;
+  return kMayScaleInIntegers && format.sub_scale == SubScale::kInteger ? Scaling::kIntegers
+                                                                       : Scaling::kFloats;
 }
 
 SENNIT_INLINE Vec load_scales(ScaleType type, const Byte* scales, int index) {
@@ -68,9 +92,11 @@ BlockProduct::BlockProduct(const Matrix& matrix)
       inputs_(matrix.inputs),
       codes_(codes_of(format_)),
       product_(choose_product(format_)),
-      centre_(choose_centre(format_, product_)),
-      packed_(find_kernels(codes_, format_.group, product_)),
-      unpacked_(find_kernels(Codes::kEight, format_.group, product_)) {}
+      scaling_(choose_scaling(format_)),
+      group_(choose_group(format_, product_, scaling_)),
+      centre_(choose_centre(format_, product_, scaling_)),
+      packed_(find_kernels(codes_, group_, product_)),
+      tall_(find_tall_kernels(group_, product_)) {}
 
 template <int kGroup>
 void BlockProduct::quantize_groups(const float* x, int blocks, Byte* record) const {
@@ -78,7 +104,7 @@ void BlockProduct::quantize_groups(const float* x, int blocks, Byte* record) con
   InputHeader& header = *reinterpret_cast<InputHeader*>(record);
   const Product product = product_;
   const bool is_flat = format_.is_flat();
-  const int start_factor = (product == Product::kBytes ? kByteDotOffset : 0) - centre_;
+  const int start_factor = this->start_factor();
   const auto scale_of = [&](const float* values, int count) __attribute__((always_inline)) {
     return byte_scale([&](auto take) __attribute__((always_inline)) {
       for (int i = 0; i < count; i += kLanes) take(load(values + i));
@@ -119,7 +145,7 @@ void BlockProduct::quantize(const float* x, const QuantizedRows& target, int64_t
     std::memset(padded, 0, sizeof padded);
     x = static_cast<float*>(std::memcpy(padded, x, count * sizeof(float)));
   }
-  Byte* record = target.data + (span * target.rows + row) * input_bytes(product_);
+  Byte* record = this->record(target, row, span);
   format_.group == kBlockInputs ? quantize_groups<32>(x, blocks, record)
                                 : quantize_groups<16>(x, blocks, record);
 }
@@ -133,6 +159,20 @@ void BlockProduct::decode_scales(const Byte* span, const SpanLayout& layout, int
     return;
   }
   const int count = layout.sub_offsets - layout.sub_scales;
+  if (scaling_ == Scaling::kIntegers) {
+    const bool is_doubled = product_ == Product::kPairs;  // for both halves of a word
+    const Byte* sub_scales = span + layout.sub_scales;
+    const int halvings = group_ < format_.group;
+    for (int group = 0; group < count / kPanel << halvings; ++group) {
+      const Byte* row = sub_scales + (group >> halvings) * kPanel;
+      unroll<kPanel / kLanes>(SENNIT_UNROLLED(v) {
+        const Words sub_scale = (Words)widen_signed_bytes(load<Bytes>(row + v * kLanes));
+        store(scales + group * kPanel + v * kLanes,
+              is_doubled ? (sub_scale & 0xFFFF) | sub_scale << 16 : sub_scale);
+      });
+    }
+    return;
+  }
   const bool is_float8 = format_.sub_scale == SubScale::kFloat8;
   for (int column = 0; column < kPanel; column += kLanes) {
     const Vec scale = load_scales(type, span, column) * unit;
@@ -186,26 +226,38 @@ void BlockProduct::add_flat_offsets(const SpanTile& tile, int rows, const Byte* 
 template <int kPairs>
 void BlockProduct::finish_span(const SpanTile& tile, int rows, const Byte* span, const SpanLayout& layout,
                                float* out) const {
+  constexpr int kVectors = kPairs > 4 ? 1 : 2;  // whose pairs and scales fit 16 registers
   const int stride = input_bytes(product_);
-  for (int column = 0; column < kPanel; column += kLanes) {
-    Words pairs[kPairs + 1];
-    unroll<kPairs>(SENNIT_UNROLLED(pair) {
-      pairs[pair] =
-          load<Words>(span + layout.sub_offsets + pair / 2 * kWordRowBytes + 4 * column) >> pair % 2 * 8 &
-          0x00FF00FF;
-    });
-    const Vec offset = kPairs ? -load_scales(ScaleType::kFloat16, span + layout.offsets, column) : Vec{};
-    const Byte* x = tile.x;
-    float *sums = tile.out + column, *total = out + column;
-    for (int row = 0; row < rows; ++row, x += stride, sums += kPanel, total += kPanel) {
-      const InputHeader& header = *reinterpret_cast<const InputHeader*>(x);
-      Ints product{};
+  const bool in_integers = kMayScaleInIntegers && scaling_ == Scaling::kIntegers;
+  for (int first = 0; first < kPanel; first += kVectors * kLanes) {
+    Words pairs[kVectors][kPairs + 1];
+    Vec scales[kVectors], offsets[kVectors];
+    unroll<kVectors>(SENNIT_UNROLLED(v) {
+      const int column = first + v * kLanes;
       unroll<kPairs>(SENNIT_UNROLLED(pair) {
-        product += multiply_short_pairs(pairs[pair], Words{} + header.sum_pairs[pair]);
+        const Byte* words = span + layout.sub_offsets + pair / 2 * kWordRowBytes + 4 * column;
+        pairs[v][pair] = load<Words>(words) >> pair % 2 * 8 & 0x00FF00FF;
       });
-      const Vec sum = kPairs ? fma(to_floats(product), offset, load(sums)) : load(sums);
-      store(total, fma(sum, splat(header.scales[0]), load(total)));
-      store(sums, Vec{});
+      scales[v] = in_integers ? load_scales(format_.scale_type, span, column) * format_.unit : Vec{};
+      offsets[v] = kPairs ? -load_scales(ScaleType::kFloat16, span + layout.offsets, column) : Vec{};
+    });
+    const Byte* x = tile.x;
+    float *sums = tile.out + first, *totals = out + first;
+    for (int row = 0; row < rows; ++row, x += stride, sums += kPanel, totals += kPanel) {
+      const InputHeader& header = *reinterpret_cast<const InputHeader*>(x);
+      const Vec row_scale = splat(header.scales[0]);
+      Ints products[kVectors] = {};
+      unroll<kPairs * kVectors>(SENNIT_UNROLLED(i) {
+        constexpr int pair = i / kVectors, v = i % kVectors;
+        products[v] += multiply_short_pairs(pairs[v][pair], Words{} + header.sum_pairs[pair]);
+      });
+      unroll<kVectors>(SENNIT_UNROLLED(v) {
+        Vec sum = load(sums + v * kLanes);
+        if (in_integers) sum = to_floats((Ints)sum) * scales[v];
+        if (kPairs) sum = fma(to_floats(products[v]), offsets[v], sum);
+        store(totals + v * kLanes, fma(sum, row_scale, load(totals + v * kLanes)));
+        store(sums + v * kLanes, Vec{});
+      });
     }
   }
 }
@@ -213,14 +265,14 @@ void BlockProduct::finish_span(const SpanTile& tile, int rows, const Byte* span,
 void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, const Byte* panel,
                             float* out) const {
   alignas(kCacheLine) Byte levels[kSpanInputs * kPanel];
-  alignas(kCacheLine) float scales[kMaxSpanGroups * kPanel], span_sums[kVectorRows * kPanel];
+  alignas(kCacheLine) float scales[kMaxSpanGroups * kPanel], span_sums[kMaxSpanRows * kPanel];
   alignas(kCacheLine) uint32_t corrections[kSpanBlocks * kPanel];
   const BlockFormat& format = format_;
   const bool unpacks = codes_ != Codes::kEight && rows > packed_.max_rows;
   const bool is_corrected =
       format.has_zeros ? !unpacks || product_ == Product::kPairs : centre_ != format.bias;
-  const SpanKernels& kernels = unpacks ? unpacked_ : packed_;
-  const int num_tiles = ceil_div(rows, least(kernels.max_rows, kVectorRows)), height = rows / num_tiles,
+  const SpanKernels& kernels = rows > packed_.max_rows ? tall_ : packed_;
+  const int num_tiles = ceil_div(rows, kernels.max_rows), height = rows / num_tiles,
             num_taller = rows % num_tiles;
   const int stride = input_bytes(product_), num_blocks = ceil_div(inputs_, kBlockInputs);
   for (int i = 0; i < rows * kPanel; i += kLanes) store(out + i, Vec{});
@@ -231,10 +283,12 @@ void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, con
   SpanTile tile{.num_blocks = kSpanBlocks,
                 .table = format.table,
                 .scales = scales,
-                .is_flat = format.is_flat(),
+                .scaling = scaling_,
+                .has_starts = start_factor() != 0,
                 .corrections = is_corrected ? corrections : nullptr,
                 .shift = is_corrected ? format.shift : 0,
-                .ahead_bytes = int(ceil_div(layout.bytes, kSpanBlocks * num_tiles))};
+                .ahead_bytes = int(ceil_div(layout.bytes, kSpanBlocks * num_tiles)),
+                .fetches_rows = rows > kRowsInFirstCache};
   // Several tiles share the fetching, and all that they fetch must arrive before the first of them needs it.
   const int64_t distance = num_tiles == 1 && !unpacks ? kStreamAhead : layout.bytes + kStreamAhead;
   const Byte *span = panel, *inputs = x.data + int64_t{first_row} * stride;
@@ -249,9 +303,9 @@ void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, con
     for (int index = 0, row = 0; index < num_tiles; ++index) {
       const int count = height + (index < num_taller);
       tile.x = inputs + row * stride;
-      tile.out = tile.is_flat ? out + row * kPanel : span_sums;
+      tile.out = format.is_flat() ? out + row * kPanel : span_sums;
       kernels.by_height[count - 1](tile);
-      if (tile.is_flat) {
+      if (format.is_flat()) {
         if (format.has_offsets) add_flat_offsets(tile, count, span + layout.offsets);
       } else if (!format.has_offsets) {
         finish_span<0>(tile, count, span, layout, out + row * kPanel);

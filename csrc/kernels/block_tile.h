@@ -23,10 +23,18 @@ class BlockProduct {
   // A flat format's activations have a scale for each block, and a two-level one's for each span.
   void quantize(const float* x, const QuantizedRows& target, int64_t row, int64_t span) const;
 
+  void copy(const QuantizedRows& x, int64_t source, int64_t target, int64_t span) const {
+    std::memcpy(record(x, target, span), record(x, source, span), input_bytes(product_));
+  }
+
   // Writes [rows][kPanel] sums, for the rows of x from `first_row` on.
   void multiply(const QuantizedRows& x, int first_row, int rows, const Byte* panel, float* out) const;
 
  private:
+  Byte* record(const QuantizedRows& x, int64_t row, int64_t span) const {
+    return x.data + (span * x.rows + row) * input_bytes(product_);
+  }
+  int start_factor() const { return (product_ == Product::kBytes ? kByteDotOffset : 0) - centre_; }
   template <int kGroup>
   void quantize_groups(const float* x, int blocks, Byte* record) const;
   void decode_scales(const Byte* span, const SpanLayout& layout, int blocks, float* scales) const;
@@ -41,8 +49,10 @@ class BlockProduct {
   int inputs_;
   Codes codes_;
   Product product_;
-  int centre_;  // the level that the integer sums take for zero
-  SpanKernels packed_, unpacked_;
+  Scaling scaling_;
+  int group_;                  // the inputs that a tile sums before it scales
+  int centre_;                 // the level that the integer sums take for zero
+  SpanKernels packed_, tall_;  // the latter are for more rows than the former take, and read bytes
 };
 
 }  // namespace sennit::SENNIT_ISA

@@ -87,6 +87,7 @@ void run(const Route& op, const Step& step, Team& team) {
   team.split(step.num_rows, op.logits.columns * top_k,
              [&](int64_t row, Scratch scratch) { choose(op, row, scratch); });
   place(op, step.num_rows);
+  if (!op.sorted) return;
   team.split(step.num_rows * top_k, op.x.columns / kCopyEase, [op, top_k](int64_t item) {
     const int64_t row = item / top_k;
     Byte* out = op.sorted.row(op.places.row<int32_t>(row)[item % top_k]);
@@ -102,7 +103,7 @@ void run(const Route& op, const Step& step, Team& team) {
 void run(const Combine& op, const Step& step, Team& team) {
   constexpr int kPartColumns = 256;
   const int64_t parts = ceil_div(op.out.columns, kPartColumns);
-  team.split(step.num_rows * parts, kPartColumns * op.places.columns / 2, [op, parts](int64_t item) {
+  team.split(step.num_rows * parts, kPartColumns * op.places.columns / kCopyEase, [op, parts](int64_t item) {
     const int64_t row = item / parts, first = item % parts * kPartColumns;
     float* out = op.out.row<float>(row);
     for_vectors(

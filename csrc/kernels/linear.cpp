@@ -19,6 +19,8 @@ constexpr int64_t kMaxQuantizedRows = round_up(128, kTileRows);
 constexpr int kNarrowPanels = 16, kStretchInputs = 256;
 constexpr int kMaxSharedStretches = 256;  // whose sums fit the scratch memory
 constexpr int kItemsPerThread = 4;
+// A slice of a float panel and the next one fit L1. With more rows, arithmetic hides the reading anyway.
+constexpr int kSliceBytes = 8 << 10, kMaxSlicedRows = 2 * kTileRows;
 
 struct Block {
   int group;
@@ -59,8 +61,11 @@ QuantizedRows quantize_rows(const Linear& op, const BlockProduct& product, int r
                             Team& team) {
   const int64_t spans = product.num_spans();
   const QuantizedRows x{step.workspace, rows};
-  team.split(rows * spans, kSpanInputs, [&](int64_t item) {
-    product.quantize(op.x.row<float>(item / spans), x, item / spans, item % spans);
+  team.split((op.places ? step.num_rows : rows) * spans, kSpanInputs, [&](int64_t item) {
+    const int32_t row = item / spans, span = item % spans;
+    const int32_t* places = op.places ? op.places.row<int32_t>(row) : &row;
+    product.quantize(op.x.row<float>(row), x, places[0], span);
+    for (int i = 1; i < op.places.columns; ++i) product.copy(x, places[0], places[i], span);
   });
   return x;
 }
@@ -104,14 +109,15 @@ int count_stretches(const Matrix& matrix) {
 
 // Sums `depth` inputs from `first_input` on, for some rows of a block.
 void multiply_depth(const Linear& op, const Block& block, int panel_index, int first_row, int rows,
-                    int first_input, int depth, int64_t ahead, int slowdown, float* sums) {
+                    int first_input, int depth, int64_t ahead, int slowdown, float* sums,
+                    bool continues = false) {
   const Matrix& matrix = op.matrix;
   const Byte* panel =
       matrix.panel(block.group, panel_index) + int64_t{first_input} * kPanel * size_of(matrix.dtype);
   const Byte* x = op.x.row(block.first_row + first_row) +
                   (int64_t{block.group} * op.x_step + first_input) * size_of(op.x.dtype);
   multiply(matrix.dtype, rows, kPanel,
-           {x, op.x.stride, sums, kPanel, &panel, 1, 0, depth, depth, &panel, ahead, slowdown});
+           {x, op.x.stride, sums, kPanel, &panel, 1, 0, depth, depth, &panel, ahead, slowdown, continues});
 }
 
 void multiply_stretch(const Linear& op, const Block& block, int panel, int first_row, int rows, int stretch,
@@ -125,9 +131,31 @@ void add_sums(float* sums, const float* more, int rows) {
   for (int i = 0; i < rows * kPanel; i += kLanes) store(sums + i, load(sums + i) + load(more + i));
 }
 
-void multiply_floats(const Linear& op, const Block& block, int panel) {
+// A few rows need several passes over the panel. They all take one slice of it while the next is fetched, so
+// that the panel is still read as one stream. Each sum goes on where it stopped, and so keeps its bits.
+void multiply_sliced(const Linear& op, const Block& block, int panel) {
   const Target target(op, block, panel);
+  const int input_bytes = kPanel * size_of(op.matrix.dtype), slice_inputs = kSliceBytes / input_bytes;
+  alignas(kCacheLine) float sums[kMaxSlicedRows * kPanel];
+  target.prefetch(0, block.num_rows);
+  for (int input = 0; input < op.matrix.depth; input += slice_inputs) {
+    const int depth = least(slice_inputs, op.matrix.depth - input);
+    for_tiles(block.num_rows, [&](int tile, int num_tiles, int first, int rows) {
+      const int64_t ahead = kSliceBytes + kStreamAhead + depth * input_bytes * tile / num_tiles;
+      multiply_depth(op, block, panel, first, rows, input, depth, ahead, num_tiles, sums + first * kPanel,
+                     input > 0);
+    });
+  }
+  target.write(0, block.num_rows, sums);
+}
+
+void multiply_floats(const Linear& op, const Block& block, int panel) {
   const int64_t bytes = op.matrix.panel_bytes, stretches = count_stretches(op.matrix);
+  const bool is_one_pass =
+      block.num_rows <= kTileRows && vectors_per_pass(block.num_rows, kPanel) == kPanel / kLanes;
+  if (!kHasTiles && !is_one_pass && block.num_rows <= kMaxSlicedRows && stretches == 1)
+    return multiply_sliced(op, block, panel);
+  const Target target(op, block, panel);
   alignas(kCacheLine) float sums[kTileRows * kPanel], more[kTileRows * kPanel];
   for_tiles(block.num_rows, [&](int tile, int num_tiles, int first, int rows) {
     target.prefetch(first, rows);

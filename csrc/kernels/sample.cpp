@@ -1,13 +1,25 @@
-// Logit processing, sampling and logprobs. One thread handles a whole row, in a fixed order.
+// Logit processing, sampling and logprobs. A row is cut into runs at fixed places, whose results are combined
+// in order, so it gives the same bits whether one thread takes it or many.
 #include "kernels/kernels.h"
 
 namespace sennit::SENNIT_ISA {
 namespace {
 
+// Sums over a run are in fp32 and feed a double, so that a large vocabulary's tail isn't lost to rounding.
+constexpr int kRun = 1024;
+// An exponential costs as much as this many of the operations that Team::split reckons with.
+constexpr int kExpCost = 4;
+
 // Values padded to whole vectors with an element that never counts.
 struct Row {
   float* values;
   int size;
+  float* peaks = nullptr;  // optional: each run's largest value, so that most runs can be skipped
+
+  int num_runs() const { return ceil_div(size, kRun); }
+  Row part(int first, int count) const { return {values + first, int(least(count, size - first))}; }
+  Row run(int index) const { return part(index * kRun, kRun); }
+  bool is_below(int run, float bound) const { return peaks && peaks[run] < bound; }
 
   template <class Body>
   SENNIT_INLINE void for_each(Body body) const {
@@ -17,23 +29,45 @@ struct Row {
 
 Row take_row(int size, Scratch& scratch) { return {scratch.take<float>(size + kLanes), size}; }
 
-// NaN if any value is NaN or plus infinity.
-float find_largest(Row logits) {
-  Vec largest = splat(-kInfinity), poison{};
-  logits.for_each([&](int, Vec value) {
-    largest = max(largest, value);
-    poison += max(Vec{}, value) * 0.0f;
+// Calls body(index, first token, run) for each run whose values may reach `bound`, on the team's threads.
+template <class Body>
+void for_runs(Team& team, Row row, int cost, float bound, Body body) {
+  int64_t num_live = 0;
+  for (int index = 0; index < row.num_runs(); ++index) num_live += !row.is_below(index, bound);
+  team.split(row.num_runs(), cost * kRun * num_live / most(row.num_runs(), 1), [=](int64_t index) {
+    if (!row.is_below(index, bound)) body(index, index * kRun, row.run(index));
   });
-  return max_lanes(largest) + sum_lanes(poison);
+}
+
+// Also gives the row its peaks. NaN if any value is NaN or plus infinity.
+float find_largest(Team& team, Row& logits, Scratch& scratch) {
+  float* peaks = scratch.take<float>(logits.num_runs());
+  for_runs(team, logits, 1, -kInfinity, [peaks](int index, int, Row run) {
+    Vec largest = splat(-kInfinity), poison{};
+    run.for_each([&](int, Vec value) {
+      largest = max(largest, value);
+      poison += max(Vec{}, value) * 0.0f;
+    });
+    peaks[index] = max_lanes(largest) + sum_lanes(poison);
+  });
+  logits.peaks = peaks;
+  float largest = -kInfinity;
+  for (int index = 0; index < logits.num_runs() && largest == largest; ++index) {
+    if (!(peaks[index] <= largest)) largest = peaks[index];
+  }
+  return largest;
 }
 
 // Calls body(token) in order for each value that reaches `bound`, which body may raise, until it says stop.
 template <class Body>
 SENNIT_INLINE void scan(Row row, const float& bound, Body body) {
-  for (int i = 0; i < row.size; i += kLanes) {
-    if (!any(load(row.values + i) >= bound)) continue;
-    for (int token = i; token < least(i + kLanes, row.size); ++token) {
-      if (row.values[token] >= bound && !body(token)) return;
+  for (int index = 0; index < row.num_runs(); ++index) {
+    if (row.is_below(index, bound)) continue;
+    for (int i = index * kRun, end = least(i + kRun, row.size); i < end; i += kLanes) {
+      if (!any(load(row.values + i) >= bound)) continue;
+      for (int token = i; token < least(i + kLanes, end); ++token) {
+        if (row.values[token] >= bound && !body(token)) return;
+      }
     }
   }
 }
@@ -56,7 +90,7 @@ void apply_penalties(const Sampling& sampling, int length, Row logits, Scratch s
 }
 
 // Returns the logits after bias, masks and penalties: a copy, unless none of them applies.
-Row process(const Output& output, Row raw, Scratch& scratch) {
+Row process(Team& team, const Output& output, Row raw, Scratch& scratch) {
   const Sampling& sampling = *output.sampling;
   const bool penalises =
       sampling.repetition_penalty != 1 || sampling.presence_penalty != 0 || sampling.frequency_penalty != 0;
@@ -64,12 +98,15 @@ Row process(const Output& output, Row raw, Scratch& scratch) {
   if (!penalises && !must_continue && !output.allowed && sampling.bias_tokens.size == 0) return raw;
 
   const Row logits = take_row(raw.size, scratch);
-  raw.for_each([&](int i, Vec value) {
-    if (output.allowed) {
-      const Words bits = (Words{} + output.allowed[i / 32]) >> (Words)(lane_indices() + i % 32);
-      value = (bits & 1) != 0 ? value : splat(-kInfinity);
-    }
-    store(logits.values + i, value);
+  for_runs(team, raw, 1, -kInfinity, [logits, allowed = output.allowed](int, int first, Row run) {
+    run.for_each([&](int offset, Vec value) {
+      const int i = first + offset;
+      if (allowed) {
+        const Words bits = (Words{} + allowed[i / 32]) >> (Words)(lane_indices() + i % 32);
+        value = (bits & 1) != 0 ? value : splat(-kInfinity);
+      }
+      store(logits.values + i, value);
+    });
   });
   for (int i = 0; i < sampling.bias_tokens.size; ++i)
     logits.values[sampling.bias_tokens.entries[i]] += sampling.bias_values[i];
@@ -81,27 +118,31 @@ Row process(const Output& output, Row raw, Scratch& scratch) {
 
 // The total weight, or the number, of the entries that reach `bound`.
 template <bool kCount>
-double measure(Row weights, float bound) {
-  // Short fp32 runs feed a double, so that a large vocabulary's tail isn't lost to rounding.
-  constexpr int kRun = 1024;
+float measure_part(Row weights, float bound) {
+  Vec sum{};
+  weights.for_each([&](int, Vec weight) { sum += weight >= bound ? (kCount ? splat(1) : weight) : Vec{}; });
+  return sum_lanes(sum);
+}
+
+template <bool kCount>
+double measure(Team& team, Row weights, float bound, Scratch scratch) {
+  float* sums = scratch.take<float>(weights.num_runs());
+  for_runs(team, weights, 1, bound,
+           [=](int index, int, Row run) { sums[index] = measure_part<kCount>(run, bound); });
   double total = 0;
-  for (int first = 0; first < weights.size; first += kRun) {
-    Vec sum{};
-    Row{weights.values + first, int(least(kRun, weights.size - first))}.for_each(
-        [&](int, Vec weight) { sum += weight >= bound ? (kCount ? splat(1) : weight) : Vec{}; });
-    total += sum_lanes(sum);
-  }
+  for (int index = 0; index < weights.num_runs(); ++index)
+    total += weights.is_below(index, bound) ? 0 : sums[index];
   return total;
 }
 
 // The highest bound, from `floor` up, whose entries still measure `target`. Ties are all kept.
 template <bool kCount>
-float find_bound(Row weights, float floor, double target, Scratch scratch) {
+float find_bound(Team& team, Row weights, float floor, double target, Scratch scratch) {
   // Most of a vocabulary is negligible: find a coarse bound, and bisect among the entries above it.
   float low = 1;
   do {
     low *= 0x1p-6f;
-  } while (low > floor && measure<kCount>(weights, low) < target);
+  } while (low > floor && measure<kCount>(team, weights, low, scratch) < target);
   low = low > floor ? low : floor;
   Row kept = take_row(weights.size, scratch);
   kept.size = 0;
@@ -115,7 +156,8 @@ float find_bound(Row weights, float floor, double target, Scratch scratch) {
   uint32_t enough = __builtin_bit_cast(uint32_t, low), too_high = __builtin_bit_cast(uint32_t, 1.0f) + 1;
   while (too_high - enough > 1) {
     const uint32_t middle = enough + (too_high - enough) / 2;
-    (measure<kCount>(kept, __builtin_bit_cast(float, middle)) >= target ? enough : too_high) = middle;
+    (measure<kCount>(team, kept, __builtin_bit_cast(float, middle), scratch) >= target ? enough : too_high) =
+        middle;
   }
   return __builtin_bit_cast(float, enough);
 }
@@ -133,18 +175,22 @@ double draw_uniform(uint64_t seed, uint64_t sample_index, uint64_t position) {
   return double(state >> 11) * 0x1p-53;
 }
 
-// Walks the cumulative distribution, skipping whole runs first.
-int pick(Row weights, float bound, double target) {
-  constexpr int kRun = 256;
+// Walks the cumulative distribution, skipping whole parts first.
+int pick(Team& team, Row weights, float bound, double target, Scratch scratch) {
+  constexpr int kPart = kRun / 4;
+  float* masses = scratch.take<float>(ceil_div(weights.size, kPart));
+  for_runs(team, weights, 1, bound, [=](int, int first, Row run) {
+    for (int i = 0; i < run.size; i += kPart)
+      masses[(first + i) / kPart] = measure_part<false>(run.part(i, kPart), bound);
+  });
   int chosen = kNoToken, start = 0;
   double remaining = target;
-  for (int first = 0; first < weights.size && target >= 0; first += kRun) {
-    const double mass =
-        measure<false>({weights.values + first, int(least(kRun, weights.size - first))}, bound);
+  for (int first = 0; first < weights.size && target >= 0; first += kPart) {
+    const double mass = weights.is_below(first / kRun, bound) ? 0 : masses[first / kPart];
     if (mass > 0) start = first, remaining = target;
     target -= mass;
   }
-  scan({weights.values + start, int(least(kRun, weights.size - start))}, bound, [&](int token) {
+  scan(weights.part(start, kPart), bound, [&](int token) {
     chosen = start + token;
     return (remaining -= weights.values[chosen]) >= 0;
   });
@@ -152,9 +198,9 @@ int pick(Row weights, float bound, double target) {
 }
 
 // Samples a token. If asked, replaces `logits` with those of the distribution that it sampled from.
-int choose(const Output& output, Row& logits, Scratch& scratch) {
+int choose(Team& team, const Output& output, Row& logits, Scratch& scratch) {
   const Sampling& sampling = *output.sampling;
-  const float largest = find_largest(logits);
+  const float largest = find_largest(team, logits, scratch);
   int chosen = kNoToken;
   if (!(largest > -kInfinity)) return chosen;
   if (sampling.temperature < __FLT_MIN__) {  // not every CPU takes a denormal for zero
@@ -163,23 +209,33 @@ int choose(const Output& output, Row& logits, Scratch& scratch) {
   }
 
   const float inverse = 1 / sampling.temperature;
-  const Row weights = take_row(logits.size, scratch);
-  logits.for_each([&](int i, Vec logit) { store(weights.values + i, exp((logit - largest) * inverse)); });
+  Row weights = take_row(logits.size, scratch);
+  weights.peaks = scratch.take<float>(weights.num_runs());
+  for_runs(team, logits, kExpCost, -kInfinity, [=](int index, int first, Row run) {
+    Vec peak{};
+    run.for_each([&](int i, Vec logit) {
+      const Vec weight = exp((logit - largest) * inverse);
+      store(weights.values + first + i, weight);
+      peak = max(weight, peak);
+    });
+    weights.peaks[index] = max_lanes(peak);
+  });
   float bound = sampling.min_p > __FLT_MIN__ ? sampling.min_p : __FLT_MIN__;
+  const auto total = [&] { return measure<false>(team, weights, bound, scratch); };
   if (sampling.top_k > 0 && sampling.top_k < logits.size)
-    bound = find_bound<true>(weights, bound, sampling.top_k, scratch);
-  if (sampling.top_p < 1) {
-    bound = find_bound<false>(weights, bound, sampling.top_p * measure<false>(weights, bound), scratch);
-  }
+    bound = find_bound<true>(team, weights, bound, sampling.top_k, scratch);
+  if (sampling.top_p < 1) bound = find_bound<false>(team, weights, bound, sampling.top_p * total(), scratch);
   const double uniform = draw_uniform(sampling.seed, sampling.sample_index, output.length);
-  chosen = pick(weights, bound, uniform * measure<false>(weights, bound));
+  chosen = pick(team, weights, bound, uniform * total(), scratch);
 
   if (output.logprobs && sampling.processed_logprobs) {
-    weights.for_each([&](int i, Vec weight) {
-      store(weights.values + i,
-            weight >= bound ? (load(logits.values + i) - largest) * inverse : splat(-kInfinity));
+    for_runs(team, logits, 1, -kInfinity, [=](int, int first, Row run) {
+      run.for_each([&](int i, Vec logit) {
+        float* weight = weights.values + first + i;
+        store(weight, load(weight) >= bound ? (logit - largest) * inverse : splat(-kInfinity));
+      });
     });
-    logits = weights;
+    logits = {weights.values, weights.size};
   }
   return chosen;
 }
@@ -199,21 +255,30 @@ void find_top(Row logits, int count, int32_t* top) {
   });
 }
 
-void report(Output& output, Row logits, Scratch scratch) {
-  const float largest = find_largest(logits), chosen = logits.values[output.token];
+void report(Team& team, Output& output, Row logits, Scratch scratch) {
+  const float largest = find_largest(team, logits, scratch), chosen = logits.values[output.token];
   if (!(largest > -kInfinity)) {
     output.token = kNoToken;
     return;
   }
-  const Row weights = take_row(logits.size, scratch);
-  Ints better{};
-  logits.for_each([&](int i, Vec logit) {
-    store(weights.values + i, exp(logit - largest));
-    better -= logit > chosen;
+  float* sums = scratch.take<float>(logits.num_runs());
+  int* counts = scratch.take<int>(logits.num_runs());
+  for_runs(team, logits, kExpCost, -kInfinity, [=](int index, int, Row run) {
+    Vec sum{};
+    Ints better{};
+    run.for_each([&](int, Vec logit) {
+      sum += exp(logit - largest);
+      better -= logit > chosen;
+    });
+    sums[index] = sum_lanes(sum);
+    counts[index] = sum_lanes(better);
   });
-  const float log_total = __builtin_log(measure<false>(weights, 0));
+  double total = 0;
+  int rank = 1;
+  for (int index = 0; index < logits.num_runs(); ++index) total += sums[index], rank += counts[index];
+  const float log_total = __builtin_log(total);
   output.ids[0] = output.token;
-  output.ids[1] = sum_lanes(better) + 1;
+  output.ids[1] = rank;
   output.logprobs[0] = chosen - largest - log_total;
   if (output.num_top) find_top(logits, output.num_top, output.ids + 2);
   for (int i = 0; i < (output.all_logprobs ? logits.size : output.num_top); ++i) {
@@ -221,19 +286,29 @@ void report(Output& output, Row logits, Scratch scratch) {
   }
 }
 
+void sample_row(Team& team, const Sample& op, Output& output, int64_t row, Scratch scratch) {
+  Row logits{op.logits.row<float>(row), int(op.logits.columns)};
+  for (int i = logits.size; i % kLanes; ++i) logits.values[i] = -kInfinity;
+  if (output.sampling) {
+    Row processed = process(team, output, logits, scratch);
+    output.token = choose(team, output, processed, scratch);
+    if (output.sampling->processed_logprobs) logits = processed;
+  }
+  if (output.logprobs && output.token != kNoToken) report(team, output, logits, scratch);
+}
+
 }  // namespace
 
 void run(const Sample& op, const Step& step, Team& team) {
+  // Sharing a row costs several phases, so it pays only where most threads would have no row.
+  if (int64_t{step.num_rows} * step.num_rows < team.count()) {
+    for (int row = 0; row < step.num_rows; ++row)
+      sample_row(team, op, step.outputs[row], row, team.scratch());
+    return;
+  }
   team.share(step.num_rows, [&](int64_t row, Scratch scratch) {
-    Output& output = step.outputs[row];
-    Row logits{op.logits.row<float>(row), int(op.logits.columns)};
-    for (int i = logits.size; i % kLanes; ++i) logits.values[i] = -kInfinity;
-    if (output.sampling) {
-      Row processed = process(output, logits, scratch);
-      output.token = choose(output, processed, scratch);
-      if (output.sampling->processed_logprobs) logits = processed;
-    }
-    if (output.logprobs && output.token != kNoToken) report(output, logits, scratch);
+    Team alone(scratch);
+    sample_row(alone, op, step.outputs[row], row, scratch);
   });
 }
 

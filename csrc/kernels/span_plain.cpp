@@ -4,28 +4,30 @@
 namespace sennit::SENNIT_ISA {
 namespace {
 
-// With more rows than this, unpacking the codes once costs less than decoding them in each tile.
-constexpr int kPackedRows = 4;
-// These products take two instructions or more, so taller tiles would gain little.
-constexpr int kByteRows = 6;
+// These products take two instructions or more, so taller tiles would gain little. For more rows, unpacking
+// the codes once costs less than decoding them in each tile.
+constexpr int kRows = 6;
 
 template <Product kProduct>
 SpanKernels find(Codes codes, int group) {
   constexpr bool kIsPairs = kProduct == Product::kPairs;
   const bool is_whole = group == kBlockInputs;
   if (codes == Codes::kEight) {
-    return is_whole ? span_kernels<Codes::kEight, 32, kProduct, kByteRows>()
-                    : span_kernels<Codes::kEight, 16, kProduct, kByteRows>();
+    return is_whole ? span_kernels<Codes::kEight, 32, kProduct, kRows>()
+                    : span_kernels<Codes::kEight, 16, kProduct, kRows>();
   }
   if constexpr (kHasBytePairs) {
     if (codes == Codes::kTable && is_whole)
-      return span_kernels<Codes::kTable, 32, kProduct, kIsPairs ? kPackedRows : 1>();
+      return span_kernels<Codes::kTable, 32, kProduct, kIsPairs ? kRows : 1>();
   }
   if constexpr (kIsPairs) {
     if (codes == Codes::kTable) return span_kernels<Codes::kTable, 16, kProduct, 1>();
-    if (codes == Codes::kFour) return span_kernels<Codes::kFour, 32, kProduct, kPackedRows>();
-    if (codes == Codes::kFive) return span_kernels<Codes::kFive, 32, kProduct, kPackedRows>();
-    return span_kernels<Codes::kSix, 16, kProduct, kPackedRows>();
+    if (codes == Codes::kFour) return span_kernels<Codes::kFour, 32, kProduct, kRows>();
+    if constexpr (kMayScaleInIntegers) {
+      if (codes == Codes::kFive && !is_whole) return span_kernels<Codes::kFive, 16, kProduct, kRows>();
+    }
+    if (codes == Codes::kFive) return span_kernels<Codes::kFive, 32, kProduct, 4>();
+    return span_kernels<Codes::kSix, 16, kProduct, kRows>();
   }
   return {};
 }

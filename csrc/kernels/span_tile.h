@@ -12,8 +12,17 @@
 namespace sennit::SENNIT_ISA {
 
 // How a tile multiplies: four bytes at once, pairs of small bytes into 16-bit sums, or pairs of 16 bits.
-enum class Product { kBytes, kPairs, kShorts };
+// kMatrices reads what kBytes reads, and takes several rows with one instruction.
+enum class Product { kBytes, kPairs, kShorts, kMatrices };
 enum class Codes { kFour, kTable, kFive, kSix, kEight };
+// What multiplies a group's sums: the weights' scale and the activations', the weights' alone, or only an
+// integer sub-scale, so that a whole span adds up in integers.
+enum class Scaling { kFlat, kFloats, kIntegers };
+
+// With AVX-512, Intel's cores multiply 32-bit integers at half the rate of floats.
+inline constexpr bool kMayScaleInIntegers = kLanes < 16;
+// AMX's tile registers have this many rows, and no tile of vectors has more.
+inline constexpr int kMaxSpanRows = 16;
 
 // Precedes one row's codes for a span. They are bytes, or for kShorts 16 bits in the order 0 2 1 3.
 struct InputHeader {
@@ -33,15 +42,17 @@ struct SpanTile {
   const Byte* codes;
   int num_blocks;
   const Byte* table;
-  const float* scales;  // [groups][kPanel]
-  bool is_flat;         // each block's scale is multiplied by the activations'
+  const float* scales;  // [groups][kPanel]. With kIntegers, they and `out` hold integers.
+  Scaling scaling;
+  bool has_starts;  // that aren't all zero
   // Optional, [groups][kPanel]: sum = (sum << shift) + correction * the activations' sum. An odd group's
   // corrections are in the upper half of their words.
   const uint32_t* corrections;
   int shift;
   float* out;  // [rows][kPanel], which it adds to
   const Byte* ahead;
-  int ahead_bytes;  // to prefetch with each block
+  int ahead_bytes;    // to prefetch with each block
+  bool fetches_rows;  // those of the next tile, which follow its own
 };
 using SpanKernel = void (*)(const SpanTile&);
 
@@ -72,10 +83,11 @@ SENNIT_INLINE Words load_levels(const Byte* codes, Words table) {
 }
 
 // One group's integer sums for kVectors vectors of outputs. `x` points at the first row's codes for the
-// block.
+// block. kPairs sets the sums, and the others add to them.
 template <Codes kCodes, Product kProduct, int kFirstStep, int kSteps, int kRows, int kVectors>
 SENNIT_INLINE void sum_group(const Byte* x, const Byte* codes, Words table, Ints (&sums)[kRows][kVectors]) {
   const auto add_products = [&](int offset, auto load_weights) __attribute__((always_inline)) {
+    const bool is_first = offset == 4 * kFirstStep;
     Words w[kVectors];
     asm volatile("" : "+r"(codes), "+r"(x));  // reload the words: GCC would keep them, and spill
     unroll<kVectors>(SENNIT_UNROLLED(v) { w[v] = load_weights(v); });
@@ -87,7 +99,7 @@ SENNIT_INLINE void sum_group(const Byte* x, const Byte* codes, Words table, Ints
           sums[r][v] = dot_bytes(w[v], inputs, sums[r][v]);
           sums[r][v + 1] = dot_bytes(w[v + 1], inputs, sums[r][v + 1]);
         } else if constexpr (kProduct == Product::kPairs) {
-          add_byte_pairs(w + v, inputs, sums[r] + v);
+          is_first ? set_byte_pairs(w + v, inputs, sums[r] + v) : add_byte_pairs(w + v, inputs, sums[r] + v);
         } else {
           add_short_pairs(w + v, inputs, sums[r] + v);
         }
@@ -118,7 +130,11 @@ SENNIT_INLINE void sum_group(const Byte* x, const Byte* codes, Words table, Ints
   }
 }
 
-// The float sums live in `out`, which leaves all accumulators to the integer ones.
+// The same for kMatrices, on Arm.
+template <int kFirstStep, int kSteps, int kRows, int kVectors>
+SENNIT_INLINE void sum_group_by_matrices(const Byte* x, const Byte* codes, Ints (&sums)[kRows][kVectors]);
+
+// The totals live in `out`, which leaves all accumulators to the group's sums.
 template <Product kProduct, bool kMayBeFlat, int kRows, int kVectors>
 SENNIT_INLINE void add_group(const SpanTile& tile, int group, int column, Ints (&sums)[kRows][kVectors]) {
   const auto header = [&](int r) __attribute__((always_inline)) {
@@ -128,6 +144,27 @@ SENNIT_INLINE void add_group(const SpanTile& tile, int group, int column, Ints (
     unroll<kRows * kVectors>(SENNIT_UNROLLED(i) { body(i / kVectors, i % kVectors); });
   };
   const int first = group * kPanel + column;
+  float* out = tile.out + column;
+  asm volatile("" : "+r"(out));  // or GCC moves the totals into registers, and spills others
+
+  if (kProduct == Product::kPairs && tile.has_starts) {
+    for_sums([&](int r, int v) __attribute__((always_inline)) {
+      sums[r][v] = (Ints)((Shorts)sums[r][v] + (Shorts)(Words{} + header(r)->starts[group]));
+    });
+  }
+  if (kMayScaleInIntegers && tile.scaling == Scaling::kIntegers) {
+    return unroll<kVectors>(SENNIT_UNROLLED(v) {
+      const Words factors = load<Words>(tile.scales + first + v * kLanes);
+      unroll<kRows>(SENNIT_UNROLLED(r) {
+        const Words sum = (Words)sums[r][v];
+        const Words scaled =
+            kProduct == Product::kPairs ? (Words)multiply_short_pairs(sum, factors) : sum * factors;
+        float* total = out + r * kPanel + v * kLanes;
+        store(total, scaled + load<Words>(total));
+      });
+    });
+  }
+
   if constexpr (kProduct == Product::kPairs) {
     const Words factors = Words{} + (0x00010001u << tile.shift);
     for_sums([&](int r, int v) __attribute__((always_inline)) {
@@ -142,8 +179,6 @@ SENNIT_INLINE void add_group(const SpanTile& tile, int group, int column, Ints (
                    multiply_short_pairs(corrections, Words{} + header(r)->sum_pairs[group / 2]);
     });
   }
-  float* out = tile.out + column;
-  asm volatile("" : "+r"(out));  // or GCC moves the float sums into registers, and spills others
   const auto add_scaled = [&](auto scale_of) __attribute__((always_inline)) {
     unroll<kVectors>(SENNIT_UNROLLED(v) {
       const Vec scales = load(tile.scales + first + v * kLanes);
@@ -153,7 +188,7 @@ SENNIT_INLINE void add_group(const SpanTile& tile, int group, int column, Ints (
       });
     });
   };
-  if (kMayBeFlat && tile.is_flat) {
+  if (kMayBeFlat && tile.scaling == Scaling::kFlat) {
     add_scaled([&](Vec scales, int r)
                    __attribute__((always_inline)) { return scales * header(r)->scales[group]; });
   } else {
@@ -161,15 +196,35 @@ SENNIT_INLINE void add_group(const SpanTile& tile, int group, int column, Ints (
   }
 }
 
+// A tile of packed codes is alone on its panel, so it fetches a whole block: the codes, and two lines of
+// scales.
+template <Codes kCodes>
+SENNIT_INLINE void prefetch_block(const SpanTile& tile, int block) {
+  const Byte* ahead = tile.ahead + block * tile.ahead_bytes;
+  if constexpr (kCodes == Codes::kEight) {
+    for (int offset = 0; offset < tile.ahead_bytes; offset += kCacheLine)
+      __builtin_prefetch(ahead + offset, 0, 2);
+  } else {
+    unroll<bits_of(kCodes) * kWordRowBytes / kCacheLine + 2>(
+        SENNIT_UNROLLED(line) { __builtin_prefetch(ahead + line * kCacheLine, 0, 2); });
+  }
+}
+
 template <Codes kCodes, int kGroup, Product kProduct, int kRows>
 void multiply_span(const SpanTile& given) {
-  constexpr int kVectors = vectors_per_pass(kRows, kPanel), kGroups = kBlockInputs / kGroup,
-                kSteps = kGroup / 4;
+  constexpr int kVectors = kProduct == Product::kMatrices ? 2 : vectors_per_pass(kRows, kPanel),
+                kGroups = kBlockInputs / kGroup, kSteps = kGroup / 4;
   const SpanTile tile = given;
   const Words table = kCodes == Codes::kTable ? load_table(tile.table) : Words{};
-  const Byte *codes = tile.codes, *ahead = tile.ahead, *fetched = ahead;
+  const Byte* codes = tile.codes;
   for (int block = 0; block < tile.num_blocks; ++block, codes += bits_of(kCodes) * kWordRowBytes) {
-    for (ahead += tile.ahead_bytes; fetched < ahead; fetched += kCacheLine) __builtin_prefetch(fetched, 0, 2);
+    prefetch_block<kCodes>(tile, block);
+    if (kCodes == Codes::kEight && kRows > 4 && tile.fetches_rows) {
+      constexpr int kBytes = kRows * input_bytes(kProduct);
+      unroll<ceil_div(kBytes / kSpanBlocks, kCacheLine)>(SENNIT_UNROLLED(line) {
+        __builtin_prefetch(tile.x + kBytes + block * (kBytes / kSpanBlocks) + line * kCacheLine);
+      });
+    }
     const Byte* x = tile.x + sizeof(InputHeader) + block * kBlockInputs * input_code_size(kProduct);
 #pragma GCC unroll 1
     for (int column = 0; column < kPanel; column += kVectors * kLanes) {
@@ -181,7 +236,11 @@ void multiply_span(const SpanTile& given) {
           const Ints start = Ints{} + load<int32_t>(starts + 4 * group);
           unroll<kVectors>(SENNIT_UNROLLED(v) { sums[r][v] = start; });
         });
-        sum_group<kCodes, kProduct, part * kSteps, kSteps>(x, codes + 4 * column, table, sums);
+        if constexpr (kProduct == Product::kMatrices) {
+          sum_group_by_matrices<part * kSteps, kSteps>(x, codes + 4 * column, sums);
+        } else {
+          sum_group<kCodes, kProduct, part * kSteps, kSteps>(x, codes + 4 * column, table, sums);
+        }
         add_group<kProduct, kGroup == kBlockInputs>(tile, group, column, sums);
       });
     }
@@ -209,5 +268,9 @@ inline constexpr bool kHasByteDot = kHasBf16Dot || kHasTiles;
 // parallel.
 SpanKernels find_dot_kernels(Codes codes, int group);
 SpanKernels find_plain_kernels(Codes codes, int group, Product product);
+
+// For unpacked codes and many rows, on CPUs that multiply matrices of bytes: AMX, and Arm's i8mm.
+inline constexpr bool kMayHaveByteMatrices = kHasTiles || SENNIT_MATRICES;
+SpanKernels find_matrix_kernels(int group);
 
 }  // namespace sennit::SENNIT_ISA

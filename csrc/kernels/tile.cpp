@@ -38,32 +38,36 @@ void multiply_rows(const Tile& tile) {
   constexpr int kInputsPerStep = kWeights == DType::kBFloat16 ? 2 : 1;
   constexpr int kColumnBytes = kInputsPerStep * size_of(kWeights);
   constexpr int kStepBytes = kColumns * kColumnBytes;
-  const int64_t ahead_step = kStepBytes / tile.ahead_slowdown + (kStepBytes % tile.ahead_slowdown != 0);
+  // The passes share the prefetching, each with its own part, so that memory is busy all the time.
+  const int64_t ahead_step =
+      uint32_t(kStepBytes / kPasses + tile.ahead_slowdown - 1) / uint32_t(tile.ahead_slowdown);
+  const int64_t out_stride = tile.out_stride;
 
   for (int pass = 0; pass < kPasses; ++pass) {
     const int column = pass * kVectors * kLanes;
     Vec sums[kRows][kVectors];
+    float* const out = tile.out + column;
     unroll<kRows * kVectors>(SENNIT_UNROLLED(i) { sums[i / kVectors][i % kVectors] = Vec{}; });
+    if (tile.continues) {
+      unroll<kRows * kVectors>(SENNIT_UNROLLED(i) {
+        sums[i / kVectors][i % kVectors] = load(out + i / kVectors * out_stride + i % kVectors * kLanes);
+      });
+    }
     RowCursor<kRows> x(tile.x, tile.x_stride);
     for (int block = 0; block < tile.num_blocks; ++block) {
       const int depth = block + 1 < tile.num_blocks ? tile.depth : tile.last_depth;
       const Byte* weights = tile.blocks[block] + tile.offset + column * kColumnBytes;
-      const Byte* const end = weights + ceil_div(depth, kInputsPerStep) * kStepBytes;
-      const Byte* ahead = tile.ahead[block] + tile.ahead_offset;
+      const int64_t steps = ceil_div(depth, kInputsPerStep);
+      const Byte* const end = weights + steps * kStepBytes;
+      const Byte* ahead = tile.ahead[block] + tile.ahead_offset + pass * steps * ahead_step;
       do {
-        if constexpr (kPasses == 1) {
-          unroll<ceil_div(kStepBytes, kCacheLine)>(
-              SENNIT_UNROLLED(line) { __builtin_prefetch(ahead + line * kCacheLine, 0, 2); });
-        } else {
-          __builtin_prefetch(ahead + column * kColumnBytes, 0, 2);
-        }
+        unroll<ceil_div(kStepBytes / kPasses, kCacheLine)>(
+            SENNIT_UNROLLED(line) { __builtin_prefetch(ahead + line * kCacheLine, 0, 2); });
         accumulate<kWeights>(x, weights, sums);
         ahead += ahead_step;
         x.advance(kInputsPerStep * size_of(input_dtype(kWeights)));
       } while ((weights += kStepBytes) != end);
     }
-    float* const out = tile.out + column;
-    const int64_t out_stride = tile.out_stride;
     unroll<kRows * kVectors>(SENNIT_UNROLLED(i) {
       store(out + i / kVectors * out_stride + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
     });

@@ -32,6 +32,8 @@ struct Tile {
   const Byte* const* ahead;
   int64_t ahead_offset;
   int ahead_slowdown;
+
+  bool continues = false;  // the sums start from `out`. Not with kHasTiles.
 };
 
 // `columns` is kPanel or kHalfPanel, and rows is at most kTileRows.

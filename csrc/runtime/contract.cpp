@@ -98,6 +98,12 @@ void Contract::require_pages(const Tensor& pages, const PageLayout& layout, int 
     paged_tracks_.push_back(need);
 }
 
+void Contract::require_places(const Tensor& places) const {
+  require(places && places.data == route_.places.data && places.stride == route_.places.stride,
+          "places must come from the latest routing op");
+  require_shape("places", places, DType::kInt32, max_rows_, route_.places.columns);
+}
+
 void Contract::require_states(const Tensor& states, int64_t floats, int track, const Tensor& sources) {
   require_every_row();
   require(states.dtype == DType::kFloat32 && states.columns == floats && track >= 0,
@@ -149,18 +155,20 @@ void Contract::add(const Linear& op) {
   require_rows("x", op.x, last_x + matrix.inputs);
   if (is_quantized(matrix.dtype)) {
     require(op.x_step == 0, "the groups of a quantized matrix read the same columns of x");
-    workspace_bytes_ =
-        most(workspace_bytes_, op.x.rows * ceil_div(matrix.inputs, kSpanInputs) * kInputSpanBytes);
+    const int64_t rows = op.places ? max_rows_ * op.places.columns : op.x.rows;
+    workspace_bytes_ = most(workspace_bytes_, rows * ceil_div(matrix.inputs, kSpanInputs) * kInputSpanBytes);
   } else {
     require(op.x.stride >= (last_x + matrix.depth) * size_of(op.x.dtype),
             "the rows of x have no room for the padded depth");
   }
   require_rows("out", op.out, int64_t{matrix.groups - 1} * op.out_step + matrix.outputs);
   require_optional_floats("bias", op.bias, matrix.gated ? 2 : 1, int64_t{matrix.groups} * matrix.outputs);
+  require(!op.places || (op.offsets && is_quantized(matrix.dtype)), "only quantized experts take places");
   if (!op.offsets) return;
   require(op.offsets.data == route_.offsets.data && matrix.groups == route_.logits.columns,
           "offsets must come from the latest routing op");
-  require(least(op.x.rows, op.out.rows) >= max_rows_ * route_.places.columns,
+  if (op.places) require_places(op.places);
+  require(least(op.places ? op.out.rows : op.x.rows, op.out.rows) >= max_rows_ * route_.places.columns,
           "x and out need a row for each choice of an expert");
 }
 
@@ -278,8 +286,9 @@ void Contract::add(const Route& op) {
           " groups");
   require_float32_rows("logits", op.logits, experts);
   require_float32_rows("x", op.x, op.x.columns);
-  require_rows("sorted", op.sorted, op.x.columns);
-  require(op.sorted.rows >= max_rows_ * top_k, "sorted needs a row for each choice of an expert");
+  if (op.sorted) require_rows("sorted", op.sorted, op.x.columns);
+  require(!op.sorted || op.sorted.rows >= max_rows_ * top_k,
+          "sorted needs a row for each choice of an expert");
   require_shape("offsets", op.offsets, DType::kInt32, 1, experts + 1);
   require_shape("places", op.places, DType::kInt32, max_rows_, top_k);
   require_float32_rows("weights", op.weights, top_k);
@@ -289,8 +298,7 @@ void Contract::add(const Route& op) {
 }
 
 void Contract::add(const Combine& op) {
-  require(op.places && op.places.data == route_.places.data, "places must come from the latest routing op");
-  require_shape("places", op.places, DType::kInt32, max_rows_, route_.places.columns);
+  require_places(op.places);
   require_float32_rows("out", op.out, op.out.columns);
   require_shape("sorted", op.sorted, DType::kFloat32, max_rows_ * op.places.columns, op.out.columns);
   require_optional_floats("weights", op.weights, max_rows_, op.places.columns);

@@ -61,6 +61,7 @@ class Contract {
   void require_states(const Tensor& states, int64_t floats, int track, const Tensor& sources = {});
   void require_body() const;
   void require_every_row() const;
+  void require_places(const Tensor& places) const;
   void check_pages(const Sequence& sequence, int index) const;
   void check_bindings(const Sequence& sequence, int index) const;
   void check_states(const Sequence& sequence, int index) const;

@@ -49,7 +49,9 @@ void run_piece(const Phase& phase, int64_t piece, Byte* scratch) {
 
 }  // namespace
 
-void Team::run(Phase phase) { crew_.run(phase); }
+void Team::run(Phase phase) {
+  crew_ ? crew_->run(phase) : phase.run(phase.body, 0, phase.num_items, scratch_);
+}
 
 Crew::Crew(const std::vector<Cpus>& places)
     : size_(places.size()), scratch_((size_ + 1) * kScratchBytes, false), claimed_(size_), finished_(size_) {

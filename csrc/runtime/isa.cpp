@@ -38,13 +38,13 @@ constexpr int kTileData = 18;  // the part of a thread's state that holds AMX's 
 
 [[maybe_unused]] bool can_use_amx() {
 #ifdef __linux__
-  constexpr unsigned kTileAndBf16 = 1 << 24 | 1 << 22;
+  constexpr unsigned kTilesBytesAndBf16 = 1 << 24 | 1 << 25 | 1 << 22;
   constexpr int kGetSupported = 0x1021;
   uint64_t supported = 0;
   unsigned a = 0, b = 0, c = 0, d = 0;
   __get_cpuid_count(7, 0, &a, &b, &c, &d);
-  return (d & kTileAndBf16) == kTileAndBf16 && syscall(SYS_arch_prctl, kGetSupported, &supported) == 0 &&
-         supported >> kTileData & 1;
+  return (d & kTilesBytesAndBf16) == kTilesBytesAndBf16 &&
+         syscall(SYS_arch_prctl, kGetSupported, &supported) == 0 && supported >> kTileData & 1;
 #else
   return false;
 #endif
@@ -114,6 +114,15 @@ void add_native(KernelList&) {}
 bool has_byte_dot(int vector_bytes) {
   static const bool in_widest = detect_byte_dot(64), in_others = detect_byte_dot(32);
   return vector_bytes == 64 ? in_widest : in_others;
+}
+
+bool has_byte_matrices() {
+#if defined(__aarch64__) && defined(__linux__)
+  static const bool has_i8mm = has_byte_dot(16) && getauxval(AT_HWCAP2) & 1 << 13;
+  return has_i8mm;
+#else
+  return false;
+#endif
 }
 
 KernelList available_kernels() {

@@ -1,5 +1,6 @@
 #include "runtime/plan.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "formats/stored.h"
@@ -46,11 +47,34 @@ PageLayout make_page_layout(const Kernels& kernels, DType dtype, int heads, int 
 }
 
 void Plan::begin_tail(std::vector<Tensor> carried) {
+  require(!chain_, "a chain can't reach into the tail");
   contract_.begin_tail(carried);
   tail_.emplace(body_.size(), std::move(carried), contract_.max_tokens());
 }
 
+void Plan::push(Call call) {
+  if (condition_) {
+    call = [call, point = *condition_](const Step& step, Team& team) {
+      const auto is_here = [&](const Tap& tap) { return tap.point == point; };
+      if (std::any_of(step.taps, step.taps + step.num_taps, is_here)) call(step, team);
+    };
+  }
+  (max_outputs_ ? head_ : body_).push_back(std::move(call));
+}
+
+void Plan::begin_chain() {
+  require(!chain_, "a chain has already begun");
+  chain_.emplace();
+}
+
+void Plan::end_chain() {
+  require(chain_.has_value(), "no chain has begun");
+  push(std::move(*chain_));
+  chain_.reset();
+}
+
 void Plan::begin_head(int max_outputs) {
+  require(!chain_, "a chain can't reach into the head");
   contract_.begin_head(max_outputs);
   max_outputs_ = max_outputs;
 }

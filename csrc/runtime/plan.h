@@ -1,13 +1,13 @@
 // A flat list of kernel calls on fixed buffers, replayed once a step.
 #pragma once
 
-#include <algorithm>
 #include <functional>
 #include <optional>
 #include <string_view>
 #include <vector>
 
 #include "runtime/batch.h"
+#include "runtime/chain.h"
 #include "runtime/contract.h"
 #include "runtime/isa.h"
 #include "runtime/memory.h"
@@ -38,6 +38,11 @@ class Plan {
   // The rest of the body runs only on the rows that outputs need, unless the step has a tap.
   void begin_tail(std::vector<Tensor> carried);
 
+  // The ops that are added between these two count as one. None may read a row that another writes, but its
+  // own.
+  void begin_chain();
+  void end_chain();
+
   void begin_head(int max_outputs);
   int size() const { return body_.size() + head_.size(); }
 
@@ -56,11 +61,11 @@ class Plan {
     contract_.add(op);
     if (contract_.workspace_bytes() > int64_t(workspace_ ? workspace_->size() : 0))
       workspace_ = std::make_shared<Memory>(contract_.workspace_bytes(), false);
-    (max_outputs_ ? head_ : body_).push_back([op, kernel, point = condition_](const Step& step, Team& team) {
-      const auto is_here = [&](const Tap& tap) { return tap.point == *point; };
-      if (!point || std::any_of(step.taps, step.taps + step.num_taps, is_here)) kernel(op, step, team);
-    });
+    if (chain_) return chain_->add(op, kernel);
+    push([op, kernel](const Step& step, Team& team) { kernel(op, step, team); });
   }
+
+  void push(Call call);
 
   const Kernels& kernels_;
   Contract contract_;
@@ -68,6 +73,7 @@ class Plan {
   std::optional<Tail> tail_;
   int max_outputs_ = 0;
   std::optional<int> condition_;
+  std::optional<Chain> chain_;
   std::vector<double> seconds_;
   std::shared_ptr<Memory> workspace_;
 };

@@ -32,4 +32,10 @@ SENNIT_INLINE void dot_tiles() {
   asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
 }
 
+// The left bytes are signed, and the right ones unsigned.
+template <int kSums, int kLeft, int kRight>
+SENNIT_INLINE void dot_byte_tiles() {
+  asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
+}
+
 }  // namespace sennit::SENNIT_ISA

@@ -48,6 +48,11 @@ SENNIT_INLINE void add_byte_pairs(const Words* weights, Words x, Ints* sums) {
                : "+x"(sums[0]), "+x"(sums[1]), "+x"(x), "=&x"(product)
                : "x"(weights[0]), "x"(weights[1]));
 }
+SENNIT_INLINE void set_byte_pairs(const Words* weights, Words x, Ints* sums) {
+  asm volatile("vpmaddubsw %2, %3, %0\nvpmaddubsw %2, %4, %1"
+               : "=&x"(sums[0]), "=x"(sums[1])
+               : "x"(x), "x"(weights[0]), "x"(weights[1]));
+}
 SENNIT_INLINE void add_short_pairs(const Words* weights, Words x, Ints* sums) {
   Ints product;
   asm volatile("vpmaddwd %2, %4, %3\nvpmaddwd %2, %5, %2\nvpaddd %3, %0, %0\nvpaddd %2, %1, %1"

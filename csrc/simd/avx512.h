@@ -54,6 +54,11 @@ SENNIT_INLINE void add_byte_pairs(const Words* weights, Words x, Ints* sums) {
                : "+v"(sums[0]), "+v"(sums[1]), "+v"(x), "=&v"(product)
                : "v"(weights[0]), "v"(weights[1]));
 }
+SENNIT_INLINE void set_byte_pairs(const Words* weights, Words x, Ints* sums) {
+  asm volatile("vpmaddubsw %2, %3, %0\nvpmaddubsw %2, %4, %1"
+               : "=&v"(sums[0]), "=v"(sums[1])
+               : "v"(x), "v"(weights[0]), "v"(weights[1]));
+}
 SENNIT_INLINE void add_short_pairs(const Words* weights, Words x, Ints* sums) {
   Ints product;
   asm volatile("vpmaddwd %2, %4, %3\nvpmaddwd %2, %5, %2\nvpaddd %3, %0, %0\nvpaddd %2, %1, %1"

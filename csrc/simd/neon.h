@@ -38,6 +38,12 @@ inline constexpr bool kHasBf16Dot = false;
 SENNIT_INLINE Halves narrow_bf16(Vec value) { return (Halves)vshrn_n_u32((uint32x4_t)round_bf16(value), 16); }
 #endif
 
+// Later instructions are given by their encodings, with these symbols as the registers' numbers. GNU as knows
+// their names only for later versions, and changing `.arch` would hold for the rest of the file.
+asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+    ".set .Lnumber_v\\n, \\n\n"
+    ".endr");
+
 // SDOT takes signed weights.
 inline constexpr bool kMayHaveByteDot = true;
 inline constexpr int kByteDotOffset = 128;
@@ -46,11 +52,6 @@ SENNIT_INLINE Ints dot_bytes(Words weights, Words x, Ints sum) {
   return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)(weights ^ 0x80808080), (int8x16_t)x);
 }
 #else
-// SDOT by its encoding, with these symbols as the registers' numbers. GNU as knows its name only from
-// Armv8.2, and changing `.arch` would hold for the rest of the file.
-asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
-    ".set .Lnumber_v\\n, \\n\n"
-    ".endr");
 SENNIT_INLINE Ints dot_bytes(Words weights, Words x, Ints sum) {
   asm(".inst 0x4E809400 | .Lnumber_%0 | (.Lnumber_%1 << 5) | (.Lnumber_%2 << 16)"
       : "+w"(sum)
@@ -58,6 +59,15 @@ SENNIT_INLINE Ints dot_bytes(Words weights, Words x, Ints sum) {
   return sum;
 }
 #endif
+
+// SMMLA. Each operand has two runs of 8 signed bytes, and lane 2 * i + j adds run i of x times run j of the
+// weights.
+SENNIT_INLINE Ints dot_byte_matrices(Words x, Words weights, Ints sums) {
+  asm(".inst 0x4E80A400 | .Lnumber_%0 | (.Lnumber_%1 << 5) | (.Lnumber_%2 << 16)"
+      : "+w"(sums)
+      : "w"(x), "w"(weights));
+  return sums;
+}
 
 inline constexpr bool kHasBytePairs = false;
 SENNIT_INLINE Ints multiply_short_pairs(Words a, Words b) {

@@ -98,9 +98,10 @@ def test_each_group_multiplies_its_own_columns(kernels, dtype, rng):
 
 
 @pytest.mark.parametrize("halves", [1, 2], ids=["plain", "gated"])
-def test_linear_gives_the_same_bits_whatever_the_rows_and_threads(kernels, dtype, rng, halves):
-    matrix, _ = random_matrix(kernels, dtype, rng, 75, 2049, halves=halves)
-    x = buffer(rng.normal(size=(110, 2049)), kernels.input_dtype(dtype))  # several blocks of rows
+@pytest.mark.parametrize("inputs", [301, 2049], ids=["in slices", "in stretches"])
+def test_linear_gives_the_same_bits_whatever_the_rows_and_threads(kernels, dtype, rng, halves, inputs):
+    matrix, _ = random_matrix(kernels, dtype, rng, 75, inputs, halves=halves)
+    x = buffer(rng.normal(size=(110, inputs)), kernels.input_dtype(dtype))  # several blocks of rows
 
     def compute(part, threads):
         out = zeros(len(x[part]), 75)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from sennit._native import Batch, Plan, Sampler, ThreadPool
-from tests.kernels.rig import assert_close, assert_same_bits, batch_of, buffer, read, zeros
+from sennit._native import Batch, Plan, Sampler
+from tests.kernels.rig import assert_close, assert_same_bits, batch_of, buffer, pool_of, read, zeros
 
 PROMPT, REPLY = [0, 1, 1], [1, 2, 2, 2, 5]
 
@@ -13,7 +13,7 @@ def run_head(kernels, logits, batch, threads=1):
     plan.begin_head(7)
     plan.gather_outputs(logits, gathered)
     plan.sample(gathered)
-    plan.run(ThreadPool(threads), batch)
+    plan.run(pool_of(threads), batch)
     return batch.output_tokens()
 
 
@@ -103,6 +103,21 @@ def test_a_draw_is_the_same_whatever_the_batch_and_threads(kernels, rng):
     alone = [draw(kernels, logits, [sampler])[0] for sampler in samplers]
     assert draw(kernels, logits, samplers, threads=3) == alone
     assert len(set(alone)) > 10
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0.0}, *SETTINGS], ids=str)
+def test_threads_that_share_a_row_give_the_bits_of_one(kernels, rng, settings):
+    logits = 3 * rng.normal(size=20_003)
+    logits[5000:9000] = -np.inf
+
+    def result(threads, processed):
+        logprobs, ids = np.empty(6, np.float32), np.empty(7, np.int32)
+        sampler = Sampler(PROMPT, seed=7, processed_logprobs=processed, **settings)
+        draw(kernels, logits, [sampler], threads, logprobs=logprobs, ids=ids)
+        return logprobs.tobytes(), ids.tolist()
+
+    for processed in (False, True):
+        assert result(3, processed) == result(1, processed)
 
 
 def test_greedy_takes_the_first_of_the_best_allowed_tokens(kernels):

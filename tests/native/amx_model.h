@@ -18,6 +18,12 @@ struct TileFile {
     if (config.palette != 1 || config.rows[tile] == 0) __builtin_trap();
     return config.rows[tile];
   }
+
+  void check_product(int sums, int left, int right) const {
+    if (rows(sums) != rows(left) || config.bytes[left] != 4 * rows(right) ||
+        config.bytes[sums] != config.bytes[right])
+      __builtin_trap();
+  }
 };
 inline thread_local TileFile tile_file;
 
@@ -60,9 +66,7 @@ void store_tile(void* rows, int64_t stride) {
 template <int kSums, int kLeft, int kRight>
 void dot_tiles() {
   TileFile& file = tile_file;
-  if (file.rows(kSums) != file.rows(kLeft) || file.config.bytes[kLeft] != 4 * file.rows(kRight) ||
-      file.config.bytes[kSums] != file.config.bytes[kRight])
-    __builtin_trap();
+  file.check_product(kSums, kLeft, kRight);
   for (int row = 0; row < file.rows(kSums); ++row) {
     Vec even{}, odd{};
     for (int pair = 0; pair < file.rows(kRight); ++pair) {
@@ -71,6 +75,18 @@ void dot_tiles() {
       odd += (Vec)(left & 0xFFFF0000) * (Vec)(right & 0xFFFF0000);
     }
     file.registers[kSums][row] = (Words)((Vec)file.registers[kSums][row] + (even + odd));
+  }
+}
+
+template <int kSums, int kLeft, int kRight>
+void dot_byte_tiles() {
+  TileFile& file = tile_file;
+  file.check_product(kSums, kLeft, kRight);
+  for (int row = 0; row < file.rows(kSums); ++row) {
+    Words& sums = file.registers[kSums][row];
+    for (int step = 0; step < file.rows(kRight); ++step)
+      sums = (Words)dot_bytes(file.registers[kRight][step], Words{} + file.registers[kLeft][row][step],
+                              (Ints)sums);
   }
 }
 

@@ -30,7 +30,7 @@ run_on() {
 if [[ $machine == s390x ]]; then
   run_on max portable "$@"
 else
-  # The Cortex-A72 would trap on any dot product, and the Cortex-A76 on that of bf16.
+  # The Cortex-A72 would trap on any dot product, and the Cortex-A76 on that of bf16 and on i8mm.
   run_on cortex-a72 "portable neon" -k "not (portable or saved_here)" "$@"
   run_on cortex-a76 "portable neon" -k "(neon and quantized and not (pages or search or long_rows)) or fastest" "$@"
   # SVE and pointer authentication are slow to emulate, and Sennit uses neither.

@@ -1,32 +1,14 @@
 // The bf16 multiplication on AMX. A packed panel is already in the order that a tile register wants.
+#include "kernels/amx/config.h"
 #include "kernels/tile.h"
 
 namespace sennit::SENNIT_ISA {
 namespace {
 
-constexpr int kRegisterRows = 16, kRegisterBytes = 64;
-// Registers 0 to 3 hold sums, two for each half of the rows.
-constexpr int kFirstX = 4, kFirstWeights = 6;
-
-struct alignas(kCacheLine) Config {
-  uint8_t palette = 1;
-  uint8_t reserved[15] = {};
-  uint16_t bytes[16] = {};
-  uint8_t rows[16] = {};
-};
-
-// Registers have exactly the rows in use, so that no load passes the end of x. Loading a configuration is
-// slow, and another library on this thread may have loaded its own, so compare with the one in force.
+// There are two registers of sums and one of x for each half of the rows.
 SENNIT_INLINE void configure(int rows) {
   const int upper = least(rows, kRegisterRows), lower = rows - upper;
-  const int heights[] = {upper, upper, lower, lower, upper, lower, kRegisterRows, kRegisterRows};
-  Config wanted, current;
-  unroll<8>(SENNIT_UNROLLED(i) {
-    wanted.rows[i] = heights[i];
-    wanted.bytes[i] = heights[i] ? kRegisterBytes : 0;
-  });
-  store_tile_config(&current);
-  if (std::memcmp(&wanted, &current, sizeof wanted)) load_tile_config(&wanted);
+  configure_tiles({upper, upper, lower, lower, upper, lower, kRegisterRows, kRegisterRows}, kRegisterBytes);
 }
 
 // A block's last depth is rounded up. Attention has zero weights there, and checks for NaN afterwards.

@@ -3,9 +3,8 @@
 import platform
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from sennit import machine
@@ -62,9 +61,11 @@ def run_benchmark(
                     f"needs {workload.sequence_length} tokens, and the context holds {llm.max_model_len}"
                 )
             else:
+                result = _measure(llm, workload, repeats)
                 is_on_cpu = llm_options.get("device", "cpu") == "cpu"
-                counts = scaling.THREAD_COUNTS if profile and is_on_cpu else ()
-                results[workload.name] = _measure(llm, workload, repeats, profile, counts)
+                results[workload.name] = (
+                    _profiled(result, llm, workload, is_on_cpu=is_on_cpu) if profile else result
+                )
     return Report(model, cpu_name(), machine.isa(), dtype, quantization, threads, results, skipped)
 
 
@@ -77,9 +78,13 @@ def options_for(workload: Workload, llm_options: Mapping[str, Any]) -> dict[str,
     return options
 
 
-def _measure(
-    llm: LLM, workload: Workload, repeats: int, profile: bool, thread_counts: Sequence[int]
-) -> Result:
+def _profiled(result: Result, llm: LLM, workload: Workload, *, is_on_cpu: bool) -> Result:
+    counts = scaling.THREAD_COUNTS if is_on_cpu else ()
+    estimates = [scaling.estimate(llm, workload, count) for count in counts]
+    return replace(result, op_seconds=measure.profile(llm, workload), estimates=estimates)
+
+
+def _measure(llm: LLM, workload: Workload, repeats: int) -> Result:
     measure.warm_up(llm, workload)
     runs, bandwidths, peaks = [], [], []
     for _ in range(repeats):
@@ -95,11 +100,11 @@ def _measure(
         runs=[run.tokens_per_second for run in runs],
         bytes_per_token=demand.bytes_per_token,
         flops_per_token=demand.flops_per_token,
-        read_bandwidth=median(bandwidths),
+        read_bandwidth=max(bandwidths),
         peak_flops=peak_flops,
-        bandwidth_share=typical.tokens_per_second * demand.bytes_per_token / median(bandwidths),
+        bandwidth_share=typical.tokens_per_second * demand.bytes_per_token / max(bandwidths),
         compute_share=peak_flops and typical.tokens_per_second * demand.flops_per_token / peak_flops,
         python_share=typical.python_share,
-        op_seconds=measure.profile(llm, workload) if profile else None,
-        estimates=[scaling.estimate(llm, workload, count) for count in thread_counts],
+        op_seconds=None,
+        estimates=[],
     )

@@ -12,6 +12,7 @@ from sennit.cache.specs import Window
 from sennit.checkpoint import Config, TensorSource, to_float32
 from sennit.errors import CheckpointError
 from sennit.layers.block import Branch, Layer, Stage
+from sennit.layers.experts import Experts
 from sennit.layers.linear import Embedding, Linear
 from sennit.layers.mlp import Mlp, read_activation
 from sennit.layers.norm import Norm
@@ -44,6 +45,10 @@ def _are_equal(first: TensorSource, second: TensorSource) -> bool:
         np.array_equal(to_float32(first.read(*span)), to_float32(second.read(*span)), equal_nan=True)
         for span in spans
     )
+
+
+def _is_feed_forward(stage: Stage) -> bool:
+    return isinstance(stage, Branch) and isinstance(stage.layer, Mlp | Experts)
 
 
 class Decoder(ABC):
@@ -180,6 +185,8 @@ class Decoder(ABC):
         for block, tap in zip(self._blocks, block_taps, strict=True):
             recorder.tap(tap, hidden)
             for stage in block:
+                if stage is self._blocks[-1][-1] and _is_feed_forward(stage):
+                    recorder.begin_tail(hidden)
                 with recorder.temporaries():
                     stage(recorder, hidden)
         recorder.tap(last_tap, hidden)

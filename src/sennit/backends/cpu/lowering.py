@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sennit import _native
+from sennit.backends.cpu.fusion import Chain, RoutedLinears, buffers_of, fuse
 from sennit.backends.cpu.memory import Arena, Storages, new_partials
 from sennit.program import ops
 from sennit.program.buffers import Bound, Buffer, CacheSlice
@@ -60,11 +61,13 @@ class Lowered:
         self.tap_ends: dict[int, int] = {}  # by track: the calls that it takes to store its rows
         self._kernels, self._pools, self._storages = kernels, pools, storages
         self._arena = Arena()
-        for op in program.body:
+        outputs = {buffer.storage for buffer in program.outputs.values()}
+        in_head = {buffer.storage for op in program.head for _, buffer in buffers_of(op)}
+        for op in fuse(program.body, outputs | in_head):
             self._add(op)
         if program.head:
             self.plan.begin_head(program.head_rows)
-        for op in program.head:
+        for op in fuse(program.head, outputs):
             self._add(op)
 
     def array(self, buffer: Buffer) -> Array:
@@ -77,15 +80,31 @@ class Lowered:
         return new_partials()
 
     def _add(self, op: ops.Op) -> None:
-        if isinstance(op, ops.Tap):
-            return self._add_tap(op)
-        if isinstance(op, ops.BeginTail):
-            return self.plan.begin_tail([self.array(buffer) for buffer in op.carried])
-        if isinstance(op, ops.GatherStored):
-            rows = self._lower(op.pages).view(np.float32).reshape(-1, op.out.width)
-            self.plan.gather_picked(x=rows, out=self.array(op.out))
-            return self.labels.append(op.label)
-        arguments = {name: self._lower(value) for name, value in vars(op).items() if name != "label"}
+        match op:
+            case ops.Tap():
+                return self._add_tap(op)
+            case ops.BeginTail():
+                return self.plan.begin_tail([self.array(buffer) for buffer in op.carried])
+            case ops.GatherStored():
+                rows = self._lower(op.pages).view(np.float32).reshape(-1, op.out.width)
+                self.plan.gather_picked(x=rows, out=self.array(op.out))
+            case RoutedLinears(route, linears):
+                self._record(route, sorted=None)
+                for linear in linears:
+                    self._record(linear, x=route.x, places=route.places)
+                return self.labels.extend(each.label for each in (route, *linears))
+            case Chain(links):
+                self.plan.begin_chain()
+                for link in links:
+                    self._record(link)
+                self.plan.end_chain()
+            case _:
+                self._record(op)
+        self.labels.append(op.label)
+
+    def _record(self, op: ops.Op, **changes: Buffer | None) -> None:
+        fields = vars(op) | changes
+        arguments = {name: self._lower(value) for name, value in fields.items() if name != "label"}
         if isinstance(op, ops.WriteCache | ops.Attention):
             arguments["track"] = op.pages.index if isinstance(op.pages, Bound) else op.pages.track
         if isinstance(op, ops.Convolve | ops.DeltaRule | ops.MambaScan):
@@ -97,7 +116,6 @@ class Lowered:
         if isinstance(op, ops.DeltaRule):
             arguments.update(normalize=True, beta_range=1)
         getattr(self.plan, _METHODS[type(op)])(**arguments)
-        self.labels.append(op.label)
 
     def _add_tap(self, tap: ops.Tap) -> None:
         track = tap.pages.track

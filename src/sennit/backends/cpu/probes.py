@@ -1,7 +1,5 @@
 """The CPU's two limits, as measured now."""
 
-from statistics import median
-
 import numpy as np
 
 from sennit import _native
@@ -22,13 +20,13 @@ def _probe(backend: CpuBackend, memory: Array, dtype: str, rounds: int, runs: in
 
 
 def read_bandwidth(threads: int) -> float:
-    """Bytes a second, each thread reading one stream from huge pages."""
+    """Bytes a second, each thread reading one stream from huge pages. A limit is the best of several runs."""
     backend = CpuBackend(threads)
     num_rows = max(min(_PROBE_BYTES, backend.available_memory() // 2) // _ROW_BYTES, 1)
     memory = _native.Memory(num_rows * _ROW_BYTES, huge_pages=True).view()
     memory[::4096] = 1  # untouched pages would all be one page of zeros
-    seconds, _ = _probe(backend, memory.reshape(num_rows, _ROW_BYTES), "float32", rounds=0, runs=7)
-    return memory.size / median(seconds)
+    seconds, _ = _probe(backend, memory.reshape(num_rows, _ROW_BYTES), "float32", rounds=0, runs=15)
+    return memory.size / min(seconds)
 
 
 def peak_flops(threads: int, dtype: str) -> float:

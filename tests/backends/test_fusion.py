@@ -1,0 +1,65 @@
+import pytest
+
+from sennit import LLM
+from sennit.backends.cpu import CpuBackend, lowering
+from sennit.backends.cpu.fusion import Chain, RoutedLinears, fuse
+from sennit.program import ops
+from sennit.program.formats import DType, Encoding
+from sennit.program.recorder import Recorder
+from tests.support.checkpoints import checkpoint
+from tests.support.logprobs import random_tokens, score
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization", "kinds"),
+    [
+        ("qwen3_moe", None, {Chain}),
+        ("qwen3_moe", "int4", {Chain, RoutedLinears}),
+        ("qwen3_5_moe", "int8", {Chain, RoutedLinears}),
+        ("gemma2", None, {Chain}),
+    ],
+)
+def test_fusion_changes_no_bit(monkeypatch, family, quantization, kinds):
+    def scores(rewrite):
+        monkeypatch.setattr(lowering, "fuse", rewrite)
+        with LLM(checkpoint(family), quantization=quantization, threads=3) as llm:
+            return score(llm, random_tokens(150)).tobytes()
+
+    seen = set()
+
+    def watched(part, read_later):
+        fused = fuse(part, read_later)
+        seen.update(map(type, fused))
+        return fused
+
+    assert scores(watched) == scores(lambda part, _: part)
+    assert seen & {Chain, RoutedLinears} == kinds
+
+
+@pytest.fixture
+def experts():
+    """A route, its quantized experts, and the sum of their results."""
+    backend = CpuBackend(1)
+    recorder = Recorder(backend, 4)
+    x, inputs, results = recorder.buffer(32), recorder.buffer(32, rows=8), recorder.buffer(32, rows=8)
+    offsets, places = recorder.buffer(5, DType.int32, rows=1), recorder.buffer(2, DType.int32)
+    matrix = backend.new_matrix(Encoding(DType.int4), 32, 32, 4, gated=False)
+    return (
+        ops.Route(recorder.buffer(4), x, inputs, offsets, places, recorder.buffer(2)),
+        ops.Linear(inputs, matrix, results, offsets=offsets),
+        ops.Combine(results, places, None, x),
+    )
+
+
+def test_sorted_rows_are_written_if_anything_else_reads_them(experts):
+    route, linear, combine = experts
+    assert fuse(experts, ()) == [RoutedLinears(route, (linear,)), combine]
+    assert fuse(experts, {route.sorted.storage}) == list(experts)
+    measured = [*experts, ops.AddSquares(route.sorted, route.x)]
+    assert fuse(measured, ()) == measured
+
+
+def test_a_chain_ends_before_it_would_write_what_another_row_still_reads(experts):
+    *_, combine = experts
+    in_place, overwrite = ops.Map(combine.out, combine.out), ops.Map(combine.out, combine.sorted)
+    assert fuse([combine, in_place, overwrite], ()) == [Chain((combine, in_place)), overwrite]
