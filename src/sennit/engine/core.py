@@ -233,6 +233,13 @@ class EngineCore:
             return 0, sequence.stream.error
         if chunk.is_first:
             request.output.num_cached_tokens = request.num_cached_tokens
+        if chunk.samples and not (chunk.draft or chunk.scored or result.logprobs) and result.statuses[first_output] is OK:
+            # Nearly every chunk of a large batch is of this kind, which gains one token and nothing else.
+            sequence.append(result.tokens[first_output], None)
+            self._num_generated_tokens += 1
+            if self._speculator is not None:
+                self._speculator.observe(chunk, 0)
+            return 0, None
         num_gained, status = count_gained(chunk, result, first_output)
         first_sampled = first_output + len(chunk.scored)
         if chunk.scored and request.output.prompt_logprobs is not None:

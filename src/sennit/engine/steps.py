@@ -18,18 +18,19 @@ def build_step(chunks: Sequence[Chunk], feed_track: int | None = None) -> StepIn
     """On `feed_track`, every sequence stores rows for a draft head."""
     step = StepInput.empty(_last_tap(chunks))
     for index, chunk in enumerate(chunks):
-        sequence, seat = chunk.sequence, chunk.seat
+        sequence, lease, seat = chunk.sequence, chunk.lease, chunk.seat
         if chunk.is_first:
             step.arrivals[seat] = sequence.sampler()
-        first_row = step.add_sequence(
-            seat, [*sequence.tokens[chunk.start : chunk.end], *chunk.draft], chunk.start
-        )
-        for track, holding in chunk.lease.holdings.items():
+        tokens = sequence.tokens[chunk.start : chunk.end]
+        if chunk.draft:
+            tokens += chunk.draft
+        first_row = step.add_sequence(seat, tokens, chunk.start)
+        for track, holding in lease.holdings.items():
             if holding.num_sent < len(holding.table):
                 step.add_table_change(seat, track, holding.num_sent, holding.table[holding.num_sent :])
             if holding.copy is not None:
                 step.copies.extend((track, *holding.copy))
-        for track in chunk.lease.asked.tracks:
+        for track in lease.asked.tracks:
             step.taps.extend((index, track))
         if feed_track is not None:
             step.taps.extend((index, feed_track))
