@@ -1,16 +1,14 @@
 """Sennit beside the fastest setting of llama.cpp and of ik_llama.cpp, all on the same GGUF file."""
 
 import argparse
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.checkpoints import SHAPES, prepare_file
-from benchmarks.llama_cpp import VERSION, IkSetting, LlamaCpp, Setting, note
+from benchmarks.checkpoints import SHAPES, prepare_file, prepare_quantized
+from benchmarks.llama_cpp import VERSION, LlamaCpp, Setting, note
 from benchmarks.tables import print_table
-from benchmarks.timing import SETTLE_SECONDS
+from benchmarks.turns import CONTENDING_SHARE, add_ik_flag, fastest_peer, peer_settings, take_turns
 from sennit import LLM, machine
 from sennit.bench import measure
 from sennit.bench.report import options_for
@@ -20,58 +18,50 @@ FILES = [
     "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M",
     "qwen3_5-35b-a3b-4-layers:Q4_K_M",
     "qwen3_5-0.8b:Q4_K_M",
+    "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0@prefill,decode,prefill-4k,decode-4k",
+    "HuggingFaceTB/SmolLM2-360M-Instruct:bf16",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct:IQ4_XS@prefill,decode",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct:int4@prefill",
 ]
-# A setting that runs below this share of the fastest peer's speed isn't run again.
-CONTENDING_SHARE = 0.85
+# Sennit's own formats, and the types of about their size, of which the peers take the faster.
+COUNTERPARTS = {"int4": ("Q4_0", "Q4_K_M"), "int8": ("Q8_0",)}
 
 
-def peer_settings(peer: LlamaCpp, ik_programs: Path | None) -> dict[str, Setting]:
-    settings = {
-        "llama.cpp": Setting(peer.programs),
-        "No repacking": Setting(peer.programs, ("--repack", "0"), ("--no-repack",)),
-    }
-    if ik_programs:
-        settings["ik"] = IkSetting(ik_programs, ("-muge", "1"), ("-muge",))
-        settings["ik, repacked"] = IkSetting(ik_programs, ("-rtr", "1", "-thp", "1"), ("-rtr", "-thp"))
-    return settings
-
-
-def take_turns(runs: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """Tokens a second by column. A peer that can't run the file has none."""
-    rates: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(rounds):
-        for name, timed_run in runs.items():
-            time.sleep(SETTLE_SECONDS)
-            try:
-                rates[name].append(timed_run())
-                note(f"{name}: {rates[name][-1]:.1f} tokens/s")
-            except SystemExit as failure:
-                note(str(failure))
-        least = CONTENDING_SHARE * fastest_peer(rates)
-        runs = {
-            name: run
-            for name, run in runs.items()
-            if name == "Sennit" or max(rates[name], default=0) >= least
-        }
-    return rates
-
-
-def fastest_peer(rates: dict[str, list[float]]) -> float:
-    return max(median(values) for name, values in rates.items() if values and name != "Sennit")
+def prepare_both(file: str, peer: LlamaCpp) -> tuple[str, Path, list[Path]]:
+    """A label for MODEL:TYPE, what Sennit loads, and the peers' files."""
+    model, _, kind = file.partition(":")
+    if kind not in COUNTERPARTS:
+        label, gguf = prepare_file(file, peer)
+        return label, gguf, [gguf]
+    theirs = [prepare_file(f"{model}:{name}", peer)[1] for name in COUNTERPARTS[kind]]
+    label = f"{model.split('/')[-1]}, {kind} against {' and '.join(COUNTERPARTS[kind])}"
+    return label, prepare_quantized(model, kind), theirs
 
 
 def measure_cells(
-    gguf: Path, workload: Workload, settings: dict[str, Setting], rounds: int, threads: int
+    ours: Path,
+    theirs: list[Path],
+    workload: Workload,
+    settings: dict[str, Setting],
+    rounds: int,
+    threads: int,
 ) -> list[str]:
-    with LLM(gguf, **options_for(workload, {"threads": threads})) as llm:
+    with LLM(ours, **options_for(workload, {"threads": threads})) as llm:
         measure.warm_up(llm, workload)
         runs = {"Sennit": lambda: measure.run(llm, workload).tokens_per_second}
         runs |= {
-            name: partial(each.tokens_per_second, gguf, workload, threads) for name, each in settings.items()
+            f"{name} on {gguf.name}": partial(each.tokens_per_second, gguf, workload, threads)
+            for name, each in settings.items()
+            for gguf in theirs
         }
         rates = take_turns(runs, rounds)
+    columns = [
+        max((rates[f"{name} on {gguf.name}"] for gguf in theirs), key=lambda each: median(each or [0]))
+        for name in settings
+    ]
     cells = [
-        f"{median(each):,.1f}{'*' * (len(each) < rounds)}" if each else "fails" for each in rates.values()
+        f"{median(each):,.1f}{'*' * (len(each) < rounds)}" if each else "fails"
+        for each in (rates["Sennit"], *columns)
     ]
     return [*cells, f"{median(rates['Sennit']) / fastest_peer(rates):.2f}"]
 
@@ -79,23 +69,27 @@ def measure_cells(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "files", nargs="*", default=FILES, help=f"MODEL:TYPE, with a hub id or {', '.join(SHAPES)}"
+        "files",
+        nargs="*",
+        default=FILES,
+        help=f"MODEL:TYPE or MODEL:TYPE@WORKLOADS, with a hub id or {', '.join(SHAPES)}",
     )
     parser.add_argument("--workloads", default="prefill,decode,16-streams")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each engine on each workload")
     parser.add_argument("--threads", type=int, default=machine.default_threads())
-    parser.add_argument(
-        "--ik-llama", type=Path, metavar="FOLDER", help="with ik_llama.cpp's two bench programs"
-    )
+    add_ik_flag(parser)
     arguments = parser.parse_args()
     peer = LlamaCpp.build("native")
     peer.checked_features(machine.isa())
     settings, rows = peer_settings(peer, arguments.ik_llama), []
     for file in arguments.files:
-        label, gguf = prepare_file(file, peer)
-        for workload in select_workloads(arguments.workloads):
+        file, _, workloads = file.partition("@")
+        label, ours, theirs = prepare_both(file, peer)
+        for workload in select_workloads(workloads or arguments.workloads):
             labels = [label, workload.name]
-            rows.append(labels + measure_cells(gguf, workload, settings, arguments.rounds, arguments.threads))
+            rows.append(
+                labels + measure_cells(ours, theirs, workload, settings, arguments.rounds, arguments.threads)
+            )
             note(" | ".join(rows[-1]))
     print(
         f"Tokens a second, medians of {arguments.rounds} runs. llama.cpp: from llama-cpp-python {VERSION}.\n"

@@ -132,10 +132,6 @@ class LlamaCpp:
             unfinished.rename(path)
         return path
 
-    def tokens_per_second(self, gguf: Path, workload: Workload, threads: int) -> float:
-        """With the default settings."""
-        return Setting(self.programs).tokens_per_second(gguf, workload, threads)
-
 
 @dataclass(frozen=True)
 class Setting:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from benchmarks import chart
 from benchmarks.llama_cpp import note
+from benchmarks.turns import add_ik_flag
 from sennit import machine
 from sennit.bench.report import cpu_name
 
@@ -43,8 +44,8 @@ SECTIONS = {
     "gguf-start-up": Section("benchmarks.gguf_startup"),
     "gguf-quality": Section("benchmarks.gguf_quality", rounds_flag=None),
     "peers": Section("benchmarks.peers"),
-    "quantised": Section(f"benchmarks.compare {DENSE} --quantization int8,int4"),
-    "quantised-qwen3_5": Section("benchmarks.compare qwen3_5-0.8b --quantization int8,int4"),
+    "steps": Section("benchmarks.steps"),
+    "many-threads": Section("benchmarks.many_threads", rounds_flag=None),
     "quality": Section("benchmarks.quality", rounds_flag=None),
     "speculation": Section("benchmarks.speculation"),
     "drafting": Section("benchmarks.drafting"),
@@ -163,14 +164,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"default: {', '.join(SECTIONS)}")
     parser.add_argument("--rounds", type=int, help="turns for each side; by default each benchmark's own")
-    parser.add_argument("--ik-llama", type=Path, metavar="FOLDER", help="with ik_llama.cpp's bench programs")
+    add_ik_flag(parser)
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.sections if name not in SECTIONS]:
         sys.exit(f"error: unknown section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
     if arguments.rounds is not None and arguments.rounds < 1:
         sys.exit(f"error: --rounds is {arguments.rounds}; expected at least 1")
 
-    sections = SECTIONS | {"gguf": replace(SECTIONS["gguf"], ik_llama=arguments.ik_llama)}
+    sections = SECTIONS | {
+        name: replace(section, ik_llama=arguments.ik_llama)
+        for name, section in SECTIONS.items()
+        if section.command.startswith("benchmarks.compare")
+    }
     failed = update(PAGE, {name: sections[name] for name in arguments.sections or SECTIONS}, arguments.rounds)
     write_atomically(PAGE.with_name("speed.svg"), draw_chart(PAGE.read_text()))
     if failed:
