@@ -1,41 +1,50 @@
-// AVX-512 and the tile instructions. GCC 12's intrinsics for them don't say which memory they touch.
+// AVX-512 and the tile instructions. GCC 12's intrinsics for them don't say which memory they touch,
+// and binutils before 2.36 lack their names. So they are bytes, with addresses in rax and strides in rdx.
 #pragma once
 
 #include "simd/avx512.h"
 
 namespace sennit::SENNIT_ISA {
 
-SENNIT_INLINE void load_tile_config(const void* config) {
-  asm volatile("ldtilecfg (%0)" ::"r"(config) : "memory");
+SENNIT_INLINE void load_tile_config(const void* config) {  // ldtilecfg
+  asm volatile(".byte 0xC4, 0xE2, 0x78, 0x49, 0" ::"a"(config) : "memory");
 }
-SENNIT_INLINE void store_tile_config(void* config) {
-  asm volatile("sttilecfg (%0)" ::"r"(config) : "memory");
-}
-
-template <int kTile>
-SENNIT_INLINE void zero_tile() {
-  asm volatile("tilezero %%tmm%c0" ::"i"(kTile));
+SENNIT_INLINE void store_tile_config(void* config) {  // sttilecfg
+  asm volatile(".byte 0xC4, 0xE2, 0x79, 0x49, 0" ::"a"(config) : "memory");
 }
 
 template <int kTile>
-SENNIT_INLINE void load_tile(const void* rows, int64_t stride) {
-  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(rows), "r"(stride), "i"(kTile) : "memory");
+SENNIT_INLINE void zero_tile() {  // tilezero
+  asm volatile(".byte 0xC4, 0xE2, 0x7B, 0x49, %c0" ::"i"(0xC0 | kTile << 3));
 }
 
 template <int kTile>
-SENNIT_INLINE void store_tile(void* rows, int64_t stride) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(rows), "r"(stride), "i"(kTile) : "memory");
+SENNIT_INLINE void load_tile(const void* rows, int64_t stride) {  // tileloadd
+  asm volatile(".byte 0xC4, 0xE2, 0x7B, 0x4B, %c2, 0x10" ::"a"(rows), "d"(stride), "i"(4 | kTile << 3)
+               : "memory");
+}
+
+template <int kTile>
+SENNIT_INLINE void store_tile(void* rows, int64_t stride) {  // tilestored
+  asm volatile(".byte 0xC4, 0xE2, 0x7A, 0x4B, %c2, 0x10" ::"a"(rows), "d"(stride), "i"(4 | kTile << 3)
+               : "memory");
+}
+
+template <int kOpcode, int kSums, int kLeft, int kRight>
+SENNIT_INLINE void multiply_tiles() {
+  asm volatile(".byte 0xC4, 0xE2, %c0, %c1, %c2" ::"i"(0x7A ^ kRight << 3), "i"(kOpcode),
+               "i"(0xC0 | kSums << 3 | kLeft));
 }
 
 template <int kSums, int kLeft, int kRight>
-SENNIT_INLINE void dot_tiles() {
-  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
+SENNIT_INLINE void dot_tiles() {  // tdpbf16ps
+  multiply_tiles<0x5C, kSums, kLeft, kRight>();
 }
 
 // The left bytes are signed, and the right ones unsigned.
 template <int kSums, int kLeft, int kRight>
-SENNIT_INLINE void dot_byte_tiles() {
-  asm volatile("tdpbsud %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
+SENNIT_INLINE void dot_byte_tiles() {  // tdpbsud
+  multiply_tiles<0x5E, kSums, kLeft, kRight>();
 }
 
 }  // namespace sennit::SENNIT_ISA

@@ -30,11 +30,20 @@ SENNIT_INLINE Halves narrow_bf16(Vec value) {
   return (Halves)_mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
 }
 
-// The encoding is spelled out, so that no other code comes to need VNNI.
+// The numbers of the vector registers, as symbols of the assembler.
+asm(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15\n"
+    ".set \".Lnumber_%ymm\\n\", \\n\n"
+    ".endr");
+
+// `{vex} vpdpbusd`, as bytes: no other code comes to need VNNI, and binutils before 2.36 lack it.
 inline constexpr bool kMayHaveByteDot = true;
 inline constexpr int kByteDotOffset = 0;
 SENNIT_INLINE Ints dot_bytes(Words weights, Words x, Ints sum) {
-  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(x));
+  asm volatile(
+      ".byte 0xC4, 0xE2 ^ ((\".Lnumber_%0\" & 8) << 4) ^ ((\".Lnumber_%2\" & 8) << 2), "
+      "0x7D ^ (\".Lnumber_%1\" << 3), 0x50, 0xC0 + ((\".Lnumber_%0\" & 7) << 3) + (\".Lnumber_%2\" & 7)"
+      : "+x"(sum)
+      : "x"(weights), "x"(x));
   return sum;
 }
 
