@@ -207,6 +207,8 @@ class Plan:
     def begin_tail(
         self, carried: Sequence[Annotated[NDArray, dict(device="cpu", writable=False)]]
     ) -> None: ...
+    def begin_chain(self) -> None: ...
+    def end_chain(self) -> None: ...
     def begin_head(self, max_outputs: int) -> None: ...
     def set_profiling(self, on: bool) -> None: ...
     def seconds(self) -> list[float]: ...
@@ -259,6 +261,7 @@ class Plan:
         x_step: int = 0,
         out_step: int = 0,
         multiply: bool = False,
+        places: Annotated[NDArray, dict(device="cpu", writable=False)] | None = None,
     ) -> None: ...
     def norm(
         self,
@@ -386,7 +389,7 @@ class Plan:
         self,
         logits: Annotated[NDArray, dict(device="cpu", writable=False)],
         x: Annotated[NDArray, dict(device="cpu", writable=False)],
-        sorted: Annotated[NDArray, dict(device="cpu", writable=False)],
+        sorted: Annotated[NDArray, dict(device="cpu", writable=False)] | None,
         offsets: Annotated[NDArray, dict(device="cpu", writable=False)],
         places: Annotated[NDArray, dict(device="cpu", writable=False)],
         weights: Annotated[NDArray, dict(device="cpu", writable=False)],

@@ -1,6 +1,7 @@
 """The pages of the manual, and the examples in them."""
 
 import re
+import tomllib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,5 +26,7 @@ def examples(page):
             yield from (Example(False, line) for line in lines if line)
         elif language == "console":
             yield from (Example(False, line[2:]) for line in lines if line.startswith("$ "))
+        elif language == "toml":
+            tomllib.loads(code)
         else:
             assert language == "json", f"{page} has a block of {language!r}, which no test reads"

@@ -25,15 +25,15 @@ ASSISTANT_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 class _OneAhead(Rotary):
     """Rotates heads as if they were one position later."""
 
-    def __call__(self, recorder: Recorder, heads: Buffer) -> None:
-        super().__call__(recorder, heads)
+    def __call__(self, recorder: Recorder, heads: Buffer, step: int | None = None) -> None:
+        super().__call__(recorder, heads, step)
         turn = np.concatenate([np.cos(self.frequencies), np.sin(self.frequencies)])
 
         def fill(table: Buffer) -> None:  # a norm with no weight leaves its bias in every row
             recorder.add(ops.Norm(table, table, np.zeros_like(turn), turn, table.width, 1.0, label="rotary"))
 
         table = recorder.shared((self, "turn"), len(turn), fill)
-        recorder.add(ops.Rotate(heads, table, self.head_dim, interleaved=self.interleaved))
+        recorder.add(ops.Rotate(heads, table, step or self.head_dim, interleaved=self.interleaved))
 
 
 class _Layers(Gemma4):
