@@ -19,7 +19,7 @@ _DTYPES = {
     "auto": "auto",
 }
 _DISK_LIMIT = "10GiB"
-_ADVICE = {
+ADVICE = {
     "gpu_memory_utilization": "use cache_memory, such as cache_memory='4GiB'",
     "kv_cache_memory_bytes": "use cache_memory",
     "swap_space": "use cache_memory",
@@ -97,9 +97,7 @@ class EngineOptions:
     prefix_cache_dir: str | os.PathLike[str] | None = _option(  # noqa: RUF009
         None, str, "A folder in which computed prefixes outlive eviction and restarts."
     )
-    prefix_cache_disk: int | str = _option(
-        _DISK_LIMIT, str, f"The most that they take there; {_DISK_LIMIT} by default."
-    )
+    prefix_cache_disk: int | str = _option(_DISK_LIMIT, str, "The most that they take there.")
     speculation: bool | Proposer = _option(True, bool, "Verify guessed tokens in each step.")  # noqa: RUF009
     draft_model: str | os.PathLike[str] | None = _option(  # noqa: RUF009
         None, str, "A small model with the same vocabulary, or a draft head, that guesses tokens."
@@ -123,7 +121,7 @@ class EngineOptions:
     def parse(cls, **options: Any) -> Self:
         known = list(cls.about())
         for name in options.keys() - known:
-            advice = _ADVICE.get(name, f"use {', '.join(known)}")
+            advice = ADVICE.get(name, f"use {', '.join(known)}")
             raise InvalidArgumentError(f"Sennit has no option {name!r}: {advice}", name)
         return cls(**options)
 

@@ -103,7 +103,7 @@ class Server:
             text=True,
             cwd=Path(__file__).parents[2],
         )
-        wait_for(lambda: "/v1\n" in self.log() or self.process.poll() is not None)
+        wait_for(lambda: "Serving at" in self.log() or self.process.poll() is not None)
         assert self.process.poll() is None, self.log()
         self.url, port = re.search(r"(http://127\.0\.0\.1:(\d+))/v1", self.log()).groups()
         self.port = int(port)

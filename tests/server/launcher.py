@@ -3,6 +3,7 @@
 Each line on stdin is a command, answered by a line on stdout. The end of stdin stops the server.
 """
 
+import asyncio
 import json
 import math
 import os
@@ -60,7 +61,7 @@ def instrument():
 
     @wrap(Tokenizer, "encode", "encode_chat", "decode")
     def _(real, *args, **options):
-        assert threading.current_thread() is not threading.main_thread(), "this blocks the event loop"
+        assert asyncio._get_running_loop() is None, "this blocks the event loop"
         return real(*args, **options)
 
 

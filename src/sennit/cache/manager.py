@@ -81,6 +81,15 @@ class Guest(Protocol):
         """The pools have been reset, and the tree is a new one."""
 
 
+def held_bytes(leases: Iterable[Lease]) -> int:
+    """A unit that several leases share counts once."""
+    units: dict[Pool, set[int]] = {}
+    for lease in leases:
+        for holding in lease.holdings.values():
+            units.setdefault(holding.pool, set()).update(holding.units())
+    return sum(len(held) * pool.unit_bytes for pool, held in units.items())
+
+
 def sequence_bytes(layout: CacheLayout, budget: Budget, num_tokens: int, step_tokens: int) -> int:
     """The budget that one sequence needs to reach `num_tokens`."""
     return sum(budget.round_up(group.bytes_for(num_tokens, step_tokens)) for group in layout.groups)

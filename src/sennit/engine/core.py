@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sennit.cache.archive import Archive
+from sennit.cache.manager import held_bytes
 from sennit.engine.constraint import Constraint
 from sennit.engine.outputs import LogprobRow
 from sennit.engine.pacer import Pacer
@@ -46,6 +47,7 @@ class Stats:
     cache_bytes: int  # committed
     cache_budget_bytes: int
     cache_group_bytes: dict[str, int]  # in use by sequences or by the prefix tree
+    running_cache_bytes: int = 0  # in use by running sequences, so not to be evicted
 
 
 def _constrained(chunk: Chunk, constraint: Constraint) -> Chunk:
@@ -90,7 +92,7 @@ class EngineCore:
         )
         self._executor, self._acceptance = model.executors["main"], model.executors.get("acceptance")
         self._num_steps = self._num_prompt_tokens = self._num_computed_tokens = self._num_generated_tokens = 0
-        self._step_seconds = self._native_seconds = 0.0
+        self._step_start_time = self._step_seconds = self._native_seconds = 0.0
         self._courier, self._array_courier = Courier(), Courier()  # arrays never wait for a slow connector
         self._pacer = Pacer(model.work, options.max_step_seconds) if options.max_step_seconds else None
         self._speculator = self._feed_track = None
@@ -121,7 +123,7 @@ class EngineCore:
         request.fail(error)
 
     def step(self, max_tokens: int | None = None) -> None:
-        started = time.perf_counter()
+        started = self._step_start_time = time.perf_counter()
         chunks = self._schedule(max_tokens or self.model.options.max_num_batched_tokens)
         if not chunks:
             if self.archive is not None and self.archive.is_awaited:
@@ -182,6 +184,7 @@ class EngineCore:
             cache_bytes=cache.budget.committed_bytes,
             cache_budget_bytes=cache.budget.limit_bytes,
             cache_group_bytes=group_bytes,
+            running_cache_bytes=held_bytes(each.lease for each in scheduler.running if each.lease),
         )
 
     def _schedule(self, max_tokens: int) -> list[Chunk]:
@@ -233,7 +236,13 @@ class EngineCore:
             return 0, sequence.stream.error
         if chunk.is_first:
             request.output.num_cached_tokens = request.num_cached_tokens
-        if chunk.samples and not (chunk.draft or chunk.scored or result.logprobs) and result.statuses[first_output] is OK:
+            metrics = request.output.metrics
+            metrics.first_scheduled_time = metrics.first_scheduled_time or self._step_start_time
+        if (
+            chunk.samples
+            and not (chunk.draft or chunk.scored or result.logprobs)
+            and result.statuses[first_output] is OK
+        ):
             # Nearly every chunk of a large batch is of this kind, which gains one token and nothing else.
             sequence.append(result.tokens[first_output], None)
             self._num_generated_tokens += 1

@@ -54,6 +54,8 @@ class Engine:
         self.hidden_size = decoder.hidden_size
         self.max_model_len = loaded.limits.max_model_len
         self.threads = loaded.backend.threads
+        self.kernels = loaded.backend.name
+        self.has_drafter = loaded.drafter is not None
         self.dtype = loaded.weights.precision.weights.name
         self.quantization = loaded.weights.quantization
         end_tokens = end_token_ids(checkpoint.end_token_settings(), tokenizer, self.vocab_size)

@@ -109,6 +109,7 @@ class Request:
         self.seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
         self.generates = max_length > self.num_prompt_tokens
         self.num_cached_tokens = 0  # when its first sample started
+        self.num_drafted_tokens = self.num_accepted_tokens = 0
         self.taps = taps
         self.max_chunk_tokens = max_length if taps is None else taps.max_chunk_tokens
         self.last_tap: int | None = None  # a track, if nothing after its tap is needed

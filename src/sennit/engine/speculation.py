@@ -87,8 +87,12 @@ class Speculator:
 
     def observe(self, chunk: Chunk, num_accepted: int) -> None:
         """Learn from a chunk whose tokens have been appended."""
+        if not self._only_decodes and not self._records:
+            return
         self.num_drafted += len(chunk.draft)
         self.num_accepted += num_accepted
+        chunk.sequence.request.num_drafted_tokens += len(chunk.draft)
+        chunk.sequence.request.num_accepted_tokens += num_accepted
         sampled = chunk.sequence.tokens[chunk.end :]
         if (record := self._records.get(chunk.sequence)) is not None and record.proposed:
             record.odds.add(*judge(record.proposed, sampled))

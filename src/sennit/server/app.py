@@ -13,6 +13,8 @@ from starlette.middleware.cors import CORSMiddleware
 
 from sennit.errors import GenerationError, SennitError
 from sennit.llm import LLM
+from sennit.server import page
+from sennit.server.access import AccessLog
 from sennit.server.api import Api
 from sennit.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from sennit.server.call import Call
@@ -35,7 +37,7 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 def create_app(llm: LLM, settings: Settings) -> FastAPI:
     """The server for a loaded model, which the caller closes. `app.state.relay.abort_all()` ends its calls."""
     engine = llm.engine
-    api, metrics = Api(engine, settings), Metrics()
+    api, metrics = Api(engine, settings), Metrics(settings.model_name)
     relay = Relay(engine, settings.max_queued_sequences, metrics)
     # FastAPI's documentation pages would have the browser fetch scripts from other sites.
     app = FastAPI(title="Sennit", version=__version__, docs_url=None, redoc_url=None)
@@ -92,6 +94,7 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
     async def get_model(name: str) -> Response:
         return json_response(api.model(name))
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
         relay.check_engine()
@@ -105,9 +108,11 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
             raise ApiError(503, str(error)) from None
         return Response(metrics.render(stats), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
+    page.add_routes(app)
     for kind in (SennitError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
-    app.add_middleware(Guard, settings=settings, metrics=metrics)
+    app.add_middleware(Guard, settings=settings)
+    app.add_middleware(AccessLog, metrics=metrics)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]

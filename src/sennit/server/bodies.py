@@ -92,7 +92,7 @@ class Body(_Object):
         (
             *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
             *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "request_id", "priority"),
-            *("prompt_cache_options", "id_slot", "timings_per_token", "return_progress", "keep_alive"),
+            *("prompt_cache_options", "id_slot", "return_progress", "keep_alive"),
             "verbosity",  # a hint, which no template takes
             # llama-server's settings for a context shift and for samplers that must be off
             *("n_keep", "n_discard", "n_cache_reuse", "mirostat_tau", "mirostat_eta"),
@@ -251,6 +251,7 @@ class GenerationBody(PromptOptions, Sampling):
     n: int = Field(1, ge=1)
     n_probs: TopCount = 0  # llama-server's way to ask for logprobs, with so many of the top ones
     repeat_last_n: int = -1  # llama-server's window for the penalties; -1 is no window
+    timings_per_token: bool = False  # llama-server's way to ask for counts and speeds
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     prompt_logprobs: TopCount | None = None

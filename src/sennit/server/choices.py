@@ -11,6 +11,7 @@ from sennit.engine.connectors import HiddenStatesParams
 from sennit.engine.engine import Engine
 from sennit.engine.outputs import Delta
 from sennit.engine.request import Request
+from sennit.engine.tally import Tally
 from sennit.server import hidden, wire
 from sennit.server.bodies import GenerationBody
 from sennit.server.call import Call
@@ -52,6 +53,8 @@ class ChoicesCall(Call):
         reply |= dict.fromkeys(("service_tier", "system_fingerprint"))
         path = samples[0][1].hidden_states
         reply["kv_transfer_params"] = {"hidden_states_path": str(path)} if isinstance(path, Path) else None
+        if self._body.timings_per_token:
+            reply["timings"] = _timings(Tally.of(self.requests))
         return reply
 
     def events(self, position: int, delta: Delta) -> bytes:
@@ -64,6 +67,8 @@ class ChoicesCall(Call):
             chunk["usage"] = (
                 self._usage(self._num_streamed_tokens) if options.continuous_usage_stats else None
             )
+        if self._body.timings_per_token:
+            chunk["timings"] = _timings(Tally.of([self.requests[position]]))
         return wire.event(chunk)
 
     def closing(self, error: ApiError | None) -> bytes:
@@ -96,3 +101,19 @@ class ChoicesCall(Call):
                 "cached_tokens": sum(x.output.num_cached_tokens for x in self.requests)
             },
         }
+
+
+def _timings(tally: Tally) -> Json:
+    """Under llama-server's names."""
+    num_computed, prompt_seconds = tally.prompt_tokens - tally.cached_tokens, tally.first_token_seconds or 0.0
+    return {
+        "cache_n": tally.cached_tokens,
+        "prompt_n": num_computed,
+        "prompt_ms": 1000 * prompt_seconds,
+        "prompt_per_second": prompt_seconds and num_computed / prompt_seconds,
+        "predicted_n": tally.generated_tokens,
+        "predicted_ms": 1000 * tally.decode_seconds,
+        "predicted_per_second": tally.tokens_per_second or 0.0,
+        "draft_n": tally.drafted_tokens,
+        "draft_n_accepted": tally.accepted_tokens,
+    }

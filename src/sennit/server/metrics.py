@@ -8,17 +8,17 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from sennit.engine.core import Stats
-
-_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+from sennit.server.vllm_metrics import SECONDS_BUCKETS, VllmMetrics
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, model_name: str) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        self.vllm = VllmMetrics(model_name, registry)
 
         def seconds(name: str, text: str) -> Histogram:
-            return Histogram(f"sennit_{name}_seconds", text, buckets=_BUCKETS, registry=registry)
+            return Histogram(f"sennit_{name}_seconds", text, buckets=SECONDS_BUCKETS, registry=registry)
 
         self.first_token = seconds(
             "time_to_first_token", "From a request's arrival to a choice's first token."
@@ -32,6 +32,7 @@ class Metrics:
         )
 
     def render(self, stats: Stats) -> bytes:
+        self.vllm.stats = stats
         return generate_latest(_StatsCollector(stats)) + generate_latest(self._registry)
 
 

@@ -190,8 +190,10 @@ class Relay:
             if delta.token_ids:
                 if (previous := ticket.token_times.get((position, delta.index))) is None:
                     metrics.first_token.observe(now - ticket.arrival_time)
+                    metrics.vllm.first_token.observe(now - ticket.arrival_time)
                 else:
                     metrics.token_gap.observe(now - previous)
+                    metrics.vllm.token_gap.observe(now - previous)
                 ticket.token_times[position, delta.index] = now
             if ticket.call.is_stream and not ticket.is_abandoned:
                 ticket.deltas.append((position, delta))
@@ -204,7 +206,7 @@ class Relay:
         if not ticket.is_over:
             try:
                 self.check_engine()
-                ticket.call.result(request)
+                self._metrics.vllm.observe(ticket.call.result(request), ticket.arrival_time)
             except ApiError as error:
                 ticket.error = error
         ticket.num_unfinished -= 1

@@ -8,7 +8,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from sennit.engine.outputs import Delta
+from sennit.engine.tally import Tally
 from sennit.server import wire
+from sennit.server.access import OUTCOME, Outcome
 from sennit.server.call import Call
 from sennit.server.messages import errors as messages_errors
 from sennit.server.patience import PatientSend
@@ -69,6 +71,9 @@ class CallResponse(Response):
             if not is_delivered:
                 self._relay.abandon(ticket)
             self._relay.close(ticket)
+            scope[OUTCOME] = Outcome(
+                Tally.of(self._call.requests), ticket.error, is_delivered and not ticket.is_abandoned
+            )
 
     async def _watch(self, ticket: Ticket, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

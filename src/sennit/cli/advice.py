@@ -1,0 +1,63 @@
+"""What to use in place of a flag that Sennit doesn't have."""
+
+import difflib
+from collections.abc import Collection
+
+from sennit.cli.options import SamplingFlags
+from sennit.options import ADVICE
+
+# llama.cpp's, vLLM's and Ollama's names, under Sennit's. Those of `ADVICE` are left out.
+_RENAMED = {
+    "max-model-len": "c ctx-size num-ctx context-length",
+    "threads": "t tb tp pp threads-batch num-thread",
+    "max-tokens": "n n-predict predict num-predict max-new-tokens",
+    "max-num-seqs": "np parallel num-parallel",
+    "max-num-batched-tokens": "b ub batch-size ubatch-size num-batch",
+    "kv-cache-dtype": "ctk ctv cache-type-k cache-type-v kv-cache-type",
+    "cache-memory": "cram cache-ram",
+    "prefix-cache-dir": "prompt-cache slot-save-path",
+    "device": "ngl gpu-layers n-gpu-layers num-gpu dev",
+    "draft-model": "md hfd model-draft hf-repo-draft speculative-model",
+    "adapter": "lora enable-lora lora-modules",
+    "chat-template": "chat-template-file",
+    "temperature": "temp",
+    "repetition-penalty": "repeat-penalty",
+    "seed": "s",
+    "stop": "r reverse-prompt",
+    "system": "sys system-prompt",
+    "quantization": "q quantize",
+    "served-model-name": "a alias",
+    "allowed-origins": "origins",
+    "log-level": "v verbose lv verbosity log-disable uvicorn-log-level disable-log-requests disable-log-stats",
+}
+_NEEDLESS = (
+    "fa flash-attn jinja mlock no-mmap cb cont-batching metrics embedding embeddings reranking rerank numa "
+    "enable-auto-tool-choice tool-call-parser reasoning-parser task runner"
+)
+_OTHERS = {
+    **dict.fromkeys(
+        ("m", "model", "hf", "hf-repo", "hf-file", "model-path"), "give the model as the first argument"
+    ),
+    **dict.fromkeys(("p", "prompt"), "give the prompt after the model, to `sennit generate`"),
+    **dict.fromkeys(_NEEDLESS.split(), "Sennit needs no such setting; leave it out"),
+}
+_OURS = {theirs: ours for ours, names in _RENAMED.items() for theirs in names.split()}
+
+
+def advise(name: str, known: Collection[str], prefix: str) -> str:
+    """`name` is as it was typed. `known` are the command's long flags without dashes, to write after `prefix`."""
+    bare = name.lstrip("-").replace("_", "-").lower()
+    if (ours := _OURS.get(bare, bare)) in known:
+        return f"use {prefix}{ours}"
+    if "port" in known and ours.replace("-", "_") in SamplingFlags.__annotations__:
+        return f"each request sets its own {ours.replace('-', '_')}"
+    if ours in _RENAMED:
+        return f"Sennit's name is {ours.replace('-', '_')}, which this command doesn't take as a flag"
+    if advice := _OTHERS.get(bare) or ADVICE.get(bare.replace("-", "_")):
+        words = advice.partition(", such as")[0].split()
+        return " ".join(
+            prefix + flag if (flag := word.replace("_", "-")) in known else word for word in words
+        )
+    if close := difflib.get_close_matches(bare, known, 1):
+        return f"did you mean {prefix}{close[0]}?"
+    return "--help lists the flags"
