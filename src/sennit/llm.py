@@ -5,7 +5,7 @@ import itertools
 import numbers
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from queue import SimpleQueue
@@ -19,6 +19,7 @@ from sennit.engine.engine import Cost, Engine
 from sennit.engine.outputs import Delta, EmbeddingOutput, PoolingRequestOutput, RequestOutput, ScoringOutput
 from sennit.engine.params import SamplingParams
 from sennit.engine.request import Prompt, Request
+from sennit.load.progress import show_progress
 from sennit.options import EngineOptions
 from sennit.text import Tokenizer
 
@@ -64,9 +65,9 @@ class LLM:
         *,
         use_tqdm: bool = False,
     ) -> list[RequestOutput]:
-        """Continue one prompt or several, with no chat template. `use_tqdm` is accepted and has no effect."""
+        """Continue one prompt or several, with no chat template. `use_tqdm` shows progress on a terminal."""
         parsed = [self.engine.intake.prompt(prompt) for prompt in _as_batch(prompts)]
-        return self._run(parsed, _for_each(sampling_params, len(parsed)))
+        return self._run(parsed, _for_each(sampling_params, len(parsed)), shows_progress=use_tqdm)
 
     def chat(
         self,
@@ -99,7 +100,7 @@ class LLM:
         given = _for_each(sampling_params, len(turns))
         params = [turn.sampling_params(each) for turn, each in zip(turns, given, strict=True)]
         with turns[0].blaming_tools():
-            outputs = self._run([turn.prompt for turn in turns], params)
+            outputs = self._run([turn.prompt for turn in turns], params, shows_progress=use_tqdm)
         for turn, each, output in zip(turns, given, outputs, strict=True):
             for sample in output.outputs:
                 sample.message = turn.message(sample, each)
@@ -163,7 +164,7 @@ class LLM:
         embedder = self.engine.embedder
         params = embedder.params(dimensions)
         parsed = list(embedder.prompts(_as_batch(prompts), truncate_prompt_tokens))
-        outputs = self._run(parsed, [params] * len(parsed))
+        outputs = self._run(parsed, [params] * len(parsed), shows_progress=use_tqdm)
         return [
             PoolingRequestOutput(
                 x.request_id, x.prompt_token_ids, EmbeddingOutput(embedder.result(x, dimensions).tolist())
@@ -187,7 +188,7 @@ class LLM:
             raise check.refuse("query", query, f"one text, or one for each of {len(texts)} documents")
         pairs = zip(itertools.cycle(queries), texts)
         parsed = list(reranker.prompts(pairs, truncate_prompt_tokens, instruction))
-        outputs = self._run(parsed, [params] * len(parsed))
+        outputs = self._run(parsed, [params] * len(parsed), shows_progress=use_tqdm)
         return [
             PoolingRequestOutput(x.request_id, x.prompt_token_ids, ScoringOutput(reranker.result(x)))
             for x in outputs
@@ -227,14 +228,22 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, prompts: list[Prompt], params: Sequence[SamplingParams | None]) -> list[RequestOutput]:
+    def _run(
+        self, prompts: list[Prompt], params: Sequence[SamplingParams | None], *, shows_progress: bool
+    ) -> list[RequestOutput]:
         requests: list[Request] = []
         # Neighbours with the same parameters share the work of checking them.
         for _, pairs in groupby(zip(prompts, params, strict=True), lambda pair: id(pair[1])):
             neighbours, shared = zip(*pairs, strict=True)
             requests += self.engine.intake.requests(neighbours, shared[0])
-        with self._submitted(requests):
-            return [request.future.result() for request in requests]
+        progress = show_progress("Prompts") if shows_progress else nullcontext()
+        with self._submitted(requests), progress as draw:
+            outputs = []
+            for request in requests:
+                outputs.append(request.future.result())
+                if draw is not None:
+                    draw(len(outputs), len(requests))
+            return outputs
 
     @contextmanager
     def _submitted(self, requests: list[Request]) -> Iterator[None]:

@@ -151,6 +151,22 @@ def test_chat_keeps_the_conversation_past_an_overlong_turn(llm, greedy):
     assert "128" in error
 
 
+def test_generate_sends_a_whole_document_as_one_message(llm, greedy):
+    text = "Ada lives in Rome.\n\nWhere does Ada live?"
+    [output] = llm.chat([{"role": "user", "content": text}], greedy)
+    assert (
+        output_of("generate", MODEL, "-", "--chat", *GREEDY, stdin=text.encode())
+        == output.outputs[0].text + "\n"
+    )
+
+
+def test_piped_chat_drops_old_turns_and_says_so_apart_from_the_replies():
+    process = start("chat", MODEL, "--max-model-len=128", "--max-tokens=8", *ENDLESS)
+    status, stdout, stderr = finish(process, b"Tell me something about rivers.\n" * 6)
+    assert (status, len(stdout.splitlines())) == (0, 6)
+    assert stderr.startswith("note: the context of 128 tokens is full")
+
+
 def test_ctrl_c_stops_only_the_reply():
     process = start("chat", MODEL, *ENDLESS)
     for _ in range(2):

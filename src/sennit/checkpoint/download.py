@@ -4,14 +4,16 @@ import glob
 import posixpath
 import re
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import parse_qs, urlsplit
 
 import huggingface_hub as client
 from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from sennit.checkpoint.export import EXPORT_FILE, lists_export
 from sennit.checkpoint.files import is_inside, one_line
@@ -229,11 +231,23 @@ class _Downloader:
         if snapshot is None or not all((snapshot / file).is_file() for file in files):
             revision = snapshot.name if snapshot else self._address.revision
             patterns = [glob.escape(file) for file in files]
-            snapshot = Path(
-                client.snapshot_download(self._address.repo, revision=revision, allow_patterns=patterns)
-            )
+            snapshot = _download(self._address.repo, revision, patterns)
         self._snapshot = snapshot
         return _require(snapshot, files)
+
+
+def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
+    """The client leaves its bars open, and they would be drawn over the output. These are erased at the end."""
+    with ExitStack() as bars:
+
+        class Bar(tqdm):
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                super().__init__(*arguments, **options | {"leave": False})  # type: ignore[no-untyped-call]
+                bars.callback(self.close)
+
+        return Path(
+            client.snapshot_download(repo, revision=revision, allow_patterns=patterns, tqdm_class=Bar)
+        )
 
 
 def _sketch(address: Address, scratch: Path, files: list[str]) -> Path:

@@ -2,11 +2,13 @@
 
 import io
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from sennit.cli import batch, bench, chat, extract, generate, info, quantize, serve
+from sennit.cli.command import Command
 from sennit.cli.options import expand_flag_groups
 from sennit.cli.streams import print_error
 from sennit.errors import SennitError
@@ -19,17 +21,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    generate.generate,
-    chat.chat,
-    serve.serve,
-    batch.batch,
-    extract.extract,
-    quantize.quantize,
-    info.info,
-    bench.bench,
-):
-    app.command()(expand_flag_groups(command))
+_EXAMPLES: dict[Callable[..., None], str] = {
+    generate.generate: "model.gguf - --chat < document.txt",
+    chat.chat: "model.gguf --system 'Answer briefly.' --temperature 0.7",
+    serve.serve: "model.gguf --port 8000 --prefix-cache-dir ~/.cache/prefixes",
+    batch.batch: "model.gguf questions.csv --prompt-column question --chat --out answers.csv",
+    extract.extract: "model.gguf texts.jsonl --layers 2,15,-1 --out states",
+    quantize.quantize: "HuggingFaceTB/SmolLM2-135M-Instruct --out smol-int4",
+    info.info: "model.gguf --sequence-length 8192",
+    bench.bench: "model.gguf --workloads prefill,decode --profile",
+}
+for command, example in _EXAMPLES.items():
+    app.command(cls=Command, epilog=example)(expand_flag_groups(command))
 
 
 def _print_version(wanted: bool) -> None:

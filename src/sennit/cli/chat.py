@@ -1,7 +1,6 @@
 """`sennit chat`"""
 
 import sys
-from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,8 +11,7 @@ from sennit.cli.streams import print_error, stdin_lines
 from sennit.errors import SennitError
 
 if TYPE_CHECKING:
-    from sennit.engine.params import SamplingParams
-    from sennit.llm import LLM
+    from sennit.cli.dialogue import Dialogue
 
 
 def chat(
@@ -22,51 +20,36 @@ def chat(
     sampling: SamplingFlags,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
 ) -> None:
-    """Talk with a model, one line a turn.
+    """Talk with a model.
 
-    Ctrl-C stops a reply, and Ctrl-D leaves. Sampling flags default to the model's generation_config.
+    In a terminal, /help lists the keys and commands. Piped input is one line a turn, and output is then plain.
+    Sampling flags default to the model's generation_config.
     """
-    interactive = sys.stdin is not None and sys.stdin.isatty()
-    messages = [] if system is None else [{"role": "system", "content": system}]
-    any_turn_failed = False
+    from sennit.cli.dialogue import Dialogue
+
     with engine.load(model) as llm:
-        params = sampling.params(llm)
-        for line in _typed_lines() if interactive else stdin_lines():
-            if not line.strip():
-                continue
-            asked = [*messages, {"role": "user", "content": line}]
-            try:
-                reply = _print_reply(llm, asked, params)
-            except SennitError as error:
-                print_error(str(error))
-                any_turn_failed = True
-            else:
-                messages = [*asked, {"role": "assistant", "content": reply}]
-    if any_turn_failed and not interactive:
-        raise typer.Exit(1)
+        dialogue = Dialogue(llm.engine, sampling.params(llm), system)
+        if all(stream is not None and stream.isatty() for stream in (sys.stdin, sys.stdout)):
+            from sennit.cli.terminal import Terminal
+
+            Terminal(dialogue, model).run()
+        elif not _answer_lines(dialogue):
+            raise typer.Exit(1)
 
 
-def _typed_lines() -> Iterator[str]:
-    with suppress(ImportError):
-        import readline  # noqa: F401  (importing it gives input() editing and history)
-
-    print("Ctrl-C stops a reply, and Ctrl-D leaves.", file=sys.stderr)
-    while True:
+def _answer_lines(dialogue: "Dialogue") -> bool:
+    """Returns whether every turn succeeded."""
+    all_succeeded = True
+    for line in filter(str.strip, stdin_lines()):
         try:
-            yield input(">>> ")
-        except KeyboardInterrupt:
+            reply = dialogue.ask(line)
+            if reply.notice:
+                print("note:", reply.notice, file=sys.stderr)
+            with suppress(KeyboardInterrupt), closing(reply.pieces()) as pieces:
+                for text, _ in pieces:
+                    print(text, end="", flush=True)
             print()
-        except EOFError:
-            print()
-            return
-
-
-def _print_reply(llm: "LLM", messages: list[dict[str, str]], params: "SamplingParams") -> str:
-    """Returns the reply, or as much of it as came before Ctrl-C."""
-    pieces = []
-    with suppress(KeyboardInterrupt), closing(llm.stream(messages, params)) as deltas:
-        for delta in deltas:
-            pieces.append(delta.text)
-            print(delta.text, end="", flush=True)
-    print()
-    return "".join(pieces)
+        except SennitError as error:
+            print_error(str(error))
+            all_succeeded = False
+    return all_succeeded

@@ -17,8 +17,14 @@ if TYPE_CHECKING:
     from sennit.llm import LLM
 
 
-def _flag(text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, show_default=False)
+_GROUPS = {  # of the engine's options, by a word in their names. The rest are the model's.
+    "Cache": ("cache", "caching"),
+    "Speed": ("threads", "max_num", "step", "speculation", "draft"),
+}
+
+
+def _flag(text: str, *names: str, group: str = "Sampling") -> Any:
+    return typer.Option(*names, help=text, show_default=False, rich_help_panel=group)
 
 
 Model = Annotated[
@@ -33,7 +39,16 @@ def _engine_flags(wanted: Callable[[OptionFacts], bool]) -> inspect.Signature:
         if wanted(about):
             kebab = name.replace("_", "-")
             spellings = [f"--{kebab}/--no-{kebab}"] if about.flag_type is bool else []
-            annotation = Annotated[about.flag_type | None, _flag(about.help, *spellings)]  # type: ignore[name-defined]
+            group = next(
+                (title for title, words in _GROUPS.items() if any(x in name for x in words)), "Model"
+            )
+            default = getattr(EngineOptions, name)
+            text = (
+                about.help
+                if default is None
+                else f"{about.help}  [default: {'on' if default is True else default}]"
+            )
+            annotation = Annotated[about.flag_type | None, _flag(text, *spellings, group=group)]  # type: ignore[name-defined]
             kind = inspect.Parameter.KEYWORD_ONLY
             parameters.append(inspect.Parameter(name, kind, default=None, annotation=annotation))
     return inspect.Signature(parameters)
