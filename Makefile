@@ -14,7 +14,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
 export PATH := $(abspath $(BIN)):$(PATH)
 export PROMPT
 
-.PHONY: run build test test-cuda test-slow test-cross test-sanitizers test-package lint format stubs bench compare benchmarks
+.PHONY: run build test test-cuda test-page test-slow test-cross test-sanitizers test-toolchains test-package lint format stubs bench compare benchmarks
 .NOTPARALLEL:
 
 run: build
@@ -32,7 +32,10 @@ test-slow: build $(STAMPS)/group-test $(STAMPS)/group-clients $(STAMPS)/group-jo
 test-cuda: build $(STAMPS)/group-cuda
 	$(BIN)/python -m pytest tests/cuda $(ARGS)
 
-# These two need the Debian packages that .ci/run installs.
+# These three need the Debian packages that .ci/run installs.
+test-page: build $(STAMPS)/group-page
+	$(BIN)/python -m pytest tests/page $(ARGS)
+
 test-cross: build $(STAMPS)/group-test
 	tests/native/cross.sh aarch64 $(ARGS)
 	tests/native/cross.sh s390x $(ARGS)
@@ -41,10 +44,15 @@ test-sanitizers: build $(STAMPS)/group-test
 	tests/native/sanitize.sh address $(ARGS)
 	tests/native/sanitize.sh thread $(ARGS)
 
-# Installs the package as a stranger would, outside the checkout. Needs qemu-user and ccache.
-test-package: build $(STAMPS)/group-test $(STAMPS)/group-package
+# Needs clang, and micromamba for an old binutils.
+test-toolchains: build $(STAMPS)/group-test
+	tests/native/toolchain.sh clang $(ARGS)
+	tests/native/toolchain.sh binutils $(ARGS)
+
+# Installs and deploys the package as a stranger would, outside the checkout. Needs qemu-user, ccache and systemd.
+test-package: build $(STAMPS)/group-test $(STAMPS)/group-converter $(STAMPS)/group-package
 	export SENNIT_INSTALLS=$$(mktemp -d) && trap 'rm -rf "$$SENNIT_INSTALLS"' EXIT && \
-		tests/packaging/install.sh "$$SENNIT_INSTALLS" && $(BIN)/python -m pytest tests/packaging/installed.py $(ARGS)
+		tests/packaging/install.sh "$$SENNIT_INSTALLS" && $(BIN)/python -m pytest tests/packaging/installed.py tests/packaging/deployed.py $(ARGS)
 
 lint: build $(STAMPS)/group-lint
 	$(BIN)/ruff check .

@@ -10,6 +10,9 @@ from pathlib import Path
 import httpx
 import pytest
 
+from benchmarks.checkpoints import prepare_file
+from benchmarks.llama_cpp import LlamaCpp
+from sennit.server import page
 from tests.support.checkpoints import TRAINED_MODEL, scripted_checkpoint
 from tests.support.serving import serving
 
@@ -37,6 +40,12 @@ def venv(request):
 def tiny_model(tmp_path_factory):
     """Gives the trained model's answer, which itself would take minutes under qemu."""
     return scripted_checkpoint(tmp_path_factory.mktemp("tiny"), b"s Paris")
+
+
+@pytest.fixture(scope="module")
+def gguf_file():
+    """As llama.cpp converts and quantizes the trained model."""
+    return prepare_file(f"{TRAINED_MODEL}:Q4_K_M", LlamaCpp.build("native"))[1]
 
 
 @pytest.fixture(params=["native", "haswell"])
@@ -110,9 +119,21 @@ def test_it_runs_a_batch(sennit):
     assert "Paris" in record["response"]["body"]["choices"][0]["text"]
 
 
-def test_it_chats(venv):
-    reply = run(venv / "bin/sennit", "chat", TRAINED_MODEL, "--threads=1", *GREEDY, stdin="Name a river.\n")
-    assert reply.stdout.strip()
+def test_it_chats_from_a_gguf_file_and_serves_its_page(venv, gguf_file):
+    reply = run(
+        venv / "bin/sennit", "chat", gguf_file, "--temperature=0", stdin="What is France's capital?\n"
+    )
+    assert "Paris" in reply.stdout
+    with serving([venv / "bin/sennit", "serve", gguf_file]) as url, httpx.Client(trust_env=False) as http:
+        assert {http.get(url.removesuffix("/v1") + path).status_code for path in page.FILES} == {200}
+
+
+def test_auditwheel_makes_a_manylinux_wheel_with_no_library_added():
+    [path] = INSTALLS.glob("dist/*.whl")
+    run("auditwheel", "repair", "--wheel-dir=repaired", path)
+    [repaired] = Path("repaired").glob("*manylinux*.whl")
+    with zipfile.ZipFile(repaired) as archive:
+        assert len([name for name in archive.namelist() if ".so" in name]) == 1
 
 
 def test_it_extracts_hidden_states(venv):
