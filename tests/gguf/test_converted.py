@@ -134,14 +134,26 @@ def _respell(folder, config):
 def _with_draft_layer(tensors):
     """A copy of layer 1, under Qwen's names for a hybrid and under DeepSeek's for the others."""
     if any("linear_attn" in name for name in tensors):
-        block, prefix, names = "mtp.layers.0.", "mtp.", ("fc", "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+        block, prefix, names = (
+            "mtp.layers.0.",
+            "mtp.",
+            ("fc", "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"),
+        )
     else:
-        block, prefix, names = "model.layers.2.", "model.layers.2.", ("eh_proj", "shared_head.norm", "enorm", "hnorm")
+        block, prefix, names = (
+            "model.layers.2.",
+            "model.layers.2.",
+            ("eh_proj", "shared_head.norm", "enorm", "hnorm"),
+        )
     norm, table = tensors["model.norm.weight"], tensors["model.embed_tokens.weight"]
     around = table[: len(norm)].repeat(1, 2), *(norm.roll(shift) for shift in range(3))
     return (
         tensors
-        | {name.replace("model.layers.1.", block): x.clone() for name, x in tensors.items() if ".layers.1." in name}
+        | {
+            name.replace("model.layers.1.", block): x.clone()
+            for name, x in tensors.items()
+            if ".layers.1." in name
+        }
         | {f"{prefix}{name}.weight": tensor for name, tensor in zip(names, around, strict=True)}
     )
 
