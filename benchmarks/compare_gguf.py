@@ -63,7 +63,13 @@ def measure_cells(
         f"{median(each):,.1f}{'*' * (len(each) < rounds)}" if each else "fails"
         for each in (rates["Sennit"], *columns)
     ]
-    return [*cells, f"{median(rates['Sennit']) / fastest_peer(rates):.2f}"]
+    fastest = max(columns, key=lambda each: median(each or [0]))
+    ratios = [mine / other for mine, other in zip(rates["Sennit"], fastest, strict=False)]
+    return [
+        *cells,
+        f"{median(rates['Sennit']) / fastest_peer(rates):.2f}",
+        f"{min(ratios):.2f} to {max(ratios):.2f}",
+    ]
 
 
 def main() -> None:
@@ -94,7 +100,7 @@ def main() -> None:
     print(
         f"Tokens a second, medians of {arguments.rounds} runs. llama.cpp: from llama-cpp-python {VERSION}.\n"
     )
-    print_table(["File", "Workload", "Sennit", *settings, "Over the fastest"], rows, num_labels=2)
+    print_table(["File", "Workload", "Sennit", *settings, "Over the fastest", "By round"], rows, num_labels=2)
     print(f"\n\\* Fewer runs, since it was under {CONTENDING_SHARE:.0%} of the fastest peer.")
 
 

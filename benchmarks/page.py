@@ -25,22 +25,15 @@ PAGE = ROOT / "docs" / "benchmarks.md"
 @dataclass(frozen=True)
 class Section:
     command: str  # what follows `python -m`
-    chart_label: str | None = None
     rounds_flag: str | None = "--rounds"
     ik_llama: Path | None = None
 
 
-DENSE = "HuggingFaceTB/SmolLM2-360M-Instruct"
-SHORT = "--workloads prefill,decode,16-streams"
+FAMILY_FILES = ("gemma4-e2b-7-layers:Q4_K_M", "gpt-oss-20b-4-layers:MXFP4_MOE", "lfm2-1.2b-8-layers:Q4_K_M")
 SECTIONS = {
-    "dense": Section(f"benchmarks.compare {DENSE}", "SmolLM2-360M"),
-    "qwen3_5": Section(f"benchmarks.compare qwen3_5-0.8b {SHORT}", "Qwen3.5-0.8B shape"),
-    "granite": Section(f"benchmarks.compare granite-4.0-h-350m {SHORT}", "Granite-4.0-H-350M shape"),
-    "kimi": Section(
-        "benchmarks.compare kimi-linear-small --workloads prefill,decode,prefill-4k",
-        "Small Kimi Linear shape",
-    ),
     "gguf": Section("benchmarks.compare_gguf"),
+    "families": Section(f"benchmarks.compare_gguf {' '.join(FAMILY_FILES)} --workloads prefill,decode"),
+    "hybrids": Section("benchmarks.compare granite-4.0-h-350m kimi-linear-small --workloads prefill,decode"),
     "gguf-start-up": Section("benchmarks.gguf_startup"),
     "gguf-quality": Section("benchmarks.gguf_quality", rounds_flag=None),
     "peers": Section("benchmarks.peers"),
@@ -152,10 +145,10 @@ def update(page: Path, sections: dict[str, Section], rounds: int | None) -> list
 def draw_chart(text: str) -> str:
     return chart.draw(
         [
-            chart.Row(section.chart_label, re.match(r"\*\*(.+), `", block)[1], block)
-            for name, section in SECTIONS.items()
-            if section.chart_label
-            for block in read_blocks(text, name).values()
+            chart.Row(file, re.match(r"\*\*(.+), `", block)[1], records)
+            for block in read_blocks(text, "gguf").values()
+            for file, records in chart.read_table(block).items()
+            if file.endswith("Q4_K_M") and "against" not in file
         ]
     )
 

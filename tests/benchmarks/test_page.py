@@ -65,13 +65,11 @@ def test_the_real_page_has_every_section_and_can_be_charted():
     text = page.PAGE.read_text()
     for name in page.SECTIONS:
         page.find_section(text, name)
-    assert "SmolLM2-360M" in ElementTree.fromstring(page.draw_chart(text)).itertext()
+    assert "SmolLM2-1.7B-Instruct, Q4_K_M" in ElementTree.fromstring(page.draw_chart(text)).itertext()
 
 
 def test_bars_are_in_proportion_to_the_table():
-    table = (
-        "| Workload | Sennit | llama.cpp | Ratio |\n|---|--:|--:|--:|\n| decode | 300.0 | 1,200.0 | 0.25 |"
-    )
-    svg = ElementTree.fromstring(chart.draw([chart.Row("A model", "A & B", table)]))
+    table = "| File | Workload | Sennit | Over the fastest |\n|-|-|-|-|\n| a | decode | 1,200.0 | 0.25 |"
+    svg = ElementTree.fromstring(chart.draw([chart.Row("A model", "A & B", chart.read_table(table)["a"])]))
     *_, ours, theirs = (float(bar.get("width")) for bar in svg.findall("{*}rect"))
     assert ours / theirs == pytest.approx(0.25)

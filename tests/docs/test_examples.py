@@ -25,6 +25,7 @@ SLOW = re.compile(
 NOT_RUN = re.compile(
     r"""\bpip\ |\ -m\ venv\ |^make\       # they install or build: see `make test-package`
     | speculators/bin|prose-(states|draft) # an environment of its own: see tests/extract/test_speculators.py
+    | ^docker\ |^sudo\                    # likewise they deploy: see tests/packaging/deployed.py
     | --ray\ HEAD|^serve\ run             # the reader's cluster: see tests/jobs/test_ray.py
     | -m\ benchmarks\.|examples/grpo\.py  # minutes long
     """,

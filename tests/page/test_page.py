@@ -110,8 +110,9 @@ def test_the_plots_follow_the_server(page, server):
     expect(page.locator("#throughput polyline")).to_have_count(2)
     server.complete(max_tokens=200, extra={"ignore_eos": True})
     expect(page.locator("#throughput li").first).to_have_text(re.compile(r"generated .* peak [1-9]"))
-    expect(page.locator("#cache li")).to_have_count(2)
-    expect(page.locator("#cache ul")).to_contain_text("attention")
+    groups = [name.partition(":")[2] for name in server.metrics() if name.startswith("cache_group_bytes")]
+    assert len(groups) > 1
+    expect(page.locator("#cache li")).to_contain_text(groups)
 
 
 def test_a_page_of_another_origin_is_refused(page, server):
