@@ -34,12 +34,12 @@ class Upload:
         return self.file.read()
 
     def parse(self) -> Any:
-        data, max_bytes = self.read(), max(self.max_bytes, Settings.max_body_bytes)
-        if _check_values(data, max_bytes) > (most := max_bytes // _BYTES_PER_CHARACTER):
+        max_bytes = max(self.max_bytes, Settings.max_body_bytes)
+        if _check_values(self, max_bytes) > (most := max_bytes // _BYTES_PER_CHARACTER):
             raise PromptTooLongError(
                 f"the body's text is over the limit of {most} characters; shorten it, or raise --max-body-size"
             )
-        return wire.decode(data)
+        return wire.decode(self.read())
 
 
 class Uploads:
@@ -79,20 +79,19 @@ class Uploads:
             raise ApiError(429, "too many large bodies are waiting; try again later", code="queue_full")
 
 
-def _check_values(data: bytes, max_bytes: int) -> int:
-    """Counts the commas, colons and brackets outside strings, before anything is built.
+def _check_values(upload: Upload, max_bytes: int) -> int:
+    """Counts the commas, colons and brackets outside strings, before the body is read whole.
 
     Returns about how many characters the strings have, or the size of a body that is too small to matter.
     """
     max_values, max_containers = max_bytes // _BYTES_PER_VALUE, max_bytes // _BYTES_PER_CONTAINER
-    if len(data) <= max_containers:
-        return len(data)
+    if upload.num_bytes <= max_containers:
+        return upload.num_bytes
     num_values = num_containers = num_characters = 0
     is_in_string, carried = False, b""
-    for start in range(0, len(data), _SCANNED_TOGETHER):
-        piece = (
-            (carried + data[start : start + _SCANNED_TOGETHER]).replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        )
+    upload.file.seek(0)
+    while data := upload.file.read(_SCANNED_TOGETHER):
+        piece = (carried + data).replace(b"\\\\", b"__").replace(b'\\"', b"__")
         carried = b"\\" if piece.endswith(b"\\") else b""
         codes = np.frombuffer(piece, np.uint8)
         inside = np.logical_xor.accumulate(codes == ord('"')) ^ is_in_string
