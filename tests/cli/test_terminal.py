@@ -65,6 +65,10 @@ def test_the_commands(chat, tmp_path):
     assert contents == ["Be [bold]terse.", "/etc/hosts is what?", "Fine."]
     terminal.type("Next\r")
     assert "terse" in terminal.prompts()[-1] and "hosts" not in terminal.prompts()[-1]
+    assert "takes no text" in terminal.type("/clear the table\r")
+    terminal.type('/system ""\r')
+    terminal.type("Last\r")
+    assert "Next" in terminal.prompts()[-1] and not re.search('terse|""', terminal.prompts()[-1])
     terminal.process.send("/bye\r")
     assert terminal.finish() == 0
 
@@ -76,6 +80,21 @@ def test_markdown_is_drawn_with_the_reasoning_apart_and_text_stays_text(chat):
     assert "  Let me see.\n\nA strong word\nand code.\n\n<div>[red]x</div> ![a](b.png)\n\n[1]: note" in shown
     assert terminal.cell("Let me").italics and terminal.cell("strong").bold
     assert "\x1b]0;" not in terminal.written and "\x1b[2J" not in terminal.written
+
+
+def test_formulas_names_and_wide_cells_lose_no_characters(chat):
+    line = r"2*3*4 and x**2 + y**2 in __init__, \(a\) \[b\]"
+    shown = chat(f"{line} *so*\n\n|a|b|\n|-|-|\n|{'q' * 100}|c|").type("Hi\r")
+    assert f"{line} so" in shown and shown.count("q") == 100
+
+
+def test_a_message_that_is_typed_during_a_reply_is_sent_after_it(chat):
+    terminal = chat("word " * 20, TOKEN_SECONDS="0.02")
+    terminal.process.send("Hi\r")
+    terminal.wait_until(lambda text: "word word" in text)
+    terminal.process.send("ahead\r")
+    shown = terminal.wait_until(lambda text: text.count("tokens/s") == 2)
+    assert (shown.count("word"), shown.count("ahead")) == (40, 1)
 
 
 def test_a_reply_that_is_longer_than_the_screen_is_printed_once(chat):

@@ -79,10 +79,11 @@ def test_a_conversation_shows_its_speed_and_uses_the_settings(page):
 
 def test_text_stays_text(page):
     text = "<img src=x onerror=alert(1)><script>alert(1)</script> [a](javascript:alert(1)) &lt; 2 * 3 * 4"
+    text += " x**2 + y**2 (a)*(b)*(c)"
     send(page, text, text)
     expect(page.locator("article p")).to_have_text(text)
     expect(page.locator(".user")).to_have_text(text)
-    assert page.locator("#turns :is(img, script, a, em)").count() == 0
+    assert page.locator("#turns :is(img, script, a, em, strong)").count() == 0
 
 
 def test_stop_ends_the_servers_work_and_keeps_the_start(page, server):

@@ -1,17 +1,20 @@
 """A reply on a terminal as it grows: Markdown, with the reasoning set apart."""
 
+import re
 import time
 import unicodedata
 from collections.abc import Iterable
 from typing import Self
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
 from rich.live import Live
-from rich.markdown import Markdown
+from rich.markdown import Markdown, TableElement
 from rich.padding import Padding
 from rich.segment import SegmentLines
+from rich.table import Table
 from rich.text import Text
 from rich.theme import Theme
 
@@ -20,6 +23,8 @@ THEME = Theme({"markdown.code": "cyan", "markdown.code_block": "none"})
 
 # With HTML on, rich would show nothing of it. With references on, their definitions would vanish.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"]).disable("reference")
+# What Markdown would take for markup, and so change: 2*3*4, x**2, __init__ and LaTeX's \(x\).
+_LITERAL = re.compile(r"(?<=[A-Za-z\d)\]])\*\*?(?=[A-Za-z\d(\[])|__[a-z_]+__|\\[()\[\]{}\\,;!]")
 _CONTROLS = {
     code: "\N{REPLACEMENT CHARACTER}"
     for code in range(0xA0)
@@ -34,8 +39,31 @@ def printable(text: str) -> str:
     return text.translate(_CONTROLS)
 
 
+def _take_literal(state: StateInline, silent: bool) -> bool:
+    if (match := _LITERAL.match(state.src, state.pos, state.posMax)) is None:
+        return False
+    if not silent:
+        state.pending += match[0]
+    state.pos = match.end()
+    return True
+
+
+_PARSER.inline.ruler.before("escape", "literal", _take_literal)
+
+
+class _Table(TableElement):
+    """A word that is wider than its column is folded. By default its end is cut off."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            for column in table.columns if isinstance(table, Table) else ():
+                column.overflow = "fold"
+            yield table
+
+
 def _markdown(text: str) -> Markdown:
     markdown = Markdown("", code_theme="ansi_light", hyperlinks=False)
+    markdown.elements = Markdown.elements | {"table_open": _Table}  # type: ignore[misc]
     markdown.parsed = _PARSER.parse(text)
     _keep_everything(markdown.parsed)
     return markdown

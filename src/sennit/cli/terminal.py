@@ -2,7 +2,10 @@
 
 import json
 import os
-from contextlib import closing, suppress
+import sys
+import termios
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
@@ -23,7 +26,7 @@ Enter sends. Alt-Enter or Ctrl-J starts a line, and a paste stays whole.
 Up and Ctrl-R recall earlier messages. Ctrl-C stops a reply.
 
 /clear          Forget the conversation
-/system [TEXT]  Show or set the system message
+/system [TEXT]  Show or set the system message; "" removes it
 /save FILE      Write the conversation as JSON
 /bye            Leave, as Ctrl-D does
 /help           Show this"""
@@ -48,6 +51,23 @@ def _history() -> History:
     return FileHistory(path)
 
 
+@contextmanager
+def _holding_keys() -> Iterator[None]:
+    """Keys wait for the next prompt. An echo would shift what is redrawn, and Enter would arrive as Ctrl-J."""
+    before = termios.tcgetattr(sys.stdin)
+    input_flags, output_flags, control_flags, local_flags, *rest = before
+    input_flags &= ~termios.ICRNL
+    local_flags &= ~(termios.ECHO | termios.ICANON)
+    termios.tcsetattr(
+        sys.stdin, termios.TCSANOW, [input_flags, output_flags, control_flags, local_flags, *rest]
+    )
+    try:
+        yield
+    finally:
+        with suppress(termios.error):  # the terminal may have gone
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+
+
 class Terminal:
     def __init__(self, dialogue: Dialogue, model: str) -> None:
         self._dialogue, self._model = dialogue, model
@@ -60,7 +80,7 @@ class Terminal:
         engine = self._dialogue.engine
         facts = f"{engine.quantization or engine.dtype}, {engine.kernels}, {engine.max_model_len:,} tokens"
         self._say(f"{self._model} ({facts})\n/help lists the commands, and Ctrl-D leaves.\n")
-        with suppress(EOFError):
+        with suppress(EOFError), _holding_keys():
             while True:
                 try:
                     self._obey(self._session.prompt())
@@ -81,11 +101,16 @@ class Terminal:
                 raise EOFError
             case "/help" | "/?", _:
                 self._say(f"{_HELP}\n", "")
+            case "/clear", [_]:
+                raise InvalidArgumentError("/clear takes no text; send it alone to forget the conversation")
             case "/clear", _:
                 self._dialogue.clear()
                 self._say("The conversation is cleared.\n")
             case "/system", []:
                 self._say(f"{self._dialogue.system or 'There is no system message.'}\n")
+            case "/system", ['""' | "''"]:
+                self._dialogue.system = None
+                self._say("The system message is removed.\n")
             case "/system", [system]:
                 self._dialogue.system = system
                 self._say("The system message is set.\n")
