@@ -1,5 +1,6 @@
 import dataclasses
 import http.client
+import signal
 import socket
 import subprocess
 import sys
@@ -180,6 +181,18 @@ def test_sigterm_lets_requests_finish_until_the_time_is_up():
         assert events(answer(short)[1])[-1]["choices"][0]["finish_reason"] == "length"
         assert "server stopped" in events(answer(long)[1])[-1]["error"]["message"]
         assert server.process.wait() == 0
+
+
+def test_a_second_ctrl_c_ends_requests_at_once_and_without_a_traceback():
+    with Server(checkpoint("llama"), "--drain-seconds=600") as server:
+        server.command({"steps": 0})
+        call = server.send(COMPLETIONS, **LONG, stream=True)
+        server.wait_for_metrics(num_waiting=1)
+        server.process.send_signal(signal.SIGINT)
+        wait_for(lambda: "stopping" in server.log())
+        server.process.send_signal(signal.SIGINT)
+        assert "server stopped" in events(answer(call)[1])[-1]["error"]["message"]
+        assert server.process.wait() == 130 and "Traceback" not in server.log()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import socket
 import sys
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from types import FrameType
 from typing import Self
 
 import uvicorn
@@ -123,6 +125,19 @@ class Server(uvicorn.Server):
         if self._app is not None:
             fields = {"requests": len(self.server_state.tasks), "drain_seconds": self._drain_seconds}
             _log.info("stopping", extra={"fields": fields})
-            for stage in (self._app.state.lanes, self._app.state.relay):
-                asyncio.get_running_loop().call_later(self._drain_seconds, stage.abort_all)
+            asyncio.get_running_loop().call_later(self._drain_seconds, self._end_calls)
         await super().shutdown(sockets)
+        if self.force_exit and self.server_state.tasks:  # else they are cancelled, each with a traceback
+            await asyncio.wait(self.server_state.tasks, timeout=_LAST_WRITE_SECONDS)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C cuts the drain short."""
+        super().handle_exit(sig, frame)
+        if self.force_exit:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.result().call_soon_threadsafe(self._end_calls)
+
+    def _end_calls(self) -> None:
+        if self._app is not None:
+            self._app.state.lanes.abort_all()
+            self._app.state.relay.abort_all()
