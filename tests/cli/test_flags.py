@@ -7,6 +7,7 @@ import typer.main
 
 from sennit.cli import app
 from sennit.cli.command import UsageError
+from sennit.cli.serve import _split
 
 COMMANDS = typer.main.get_command(app).commands
 
@@ -38,7 +39,15 @@ def test_help_has_groups_and_defaults(capsys):
         ("serve", "--ctx-size=4096", "use --max-model-len"),
         ("serve", "--max_model_len", "use --max-model-len"),
         ("serve", "-hf", "first argument"),
-        ("serve", "-ngl", "use --device"),
+        ("serve", "-ngl", "offloads no layers"),
+        ("serve", "-dev", "use --device"),
+        ("serve", "-c4096", "use --max-model-len"),
+        ("serve", "--speculative-config.method", "--draft-model"),
+        ("serve", "--api-key-file", "SENNIT_API_KEY"),
+        ("serve", "--reasoning-format", "leave it out"),
+        ("serve", "--ssl-keyfile", "no TLS"),
+        ("bench", "-p", "use --workloads"),
+        ("batch", "--prompt", "use --prompt-column"),
         ("serve", "--gpu-memory-utilization", "use --cache-memory"),
         ("serve", "--tensor-parallel-size", "use --threads"),
         ("serve", "--jinja", "leave it out"),
@@ -58,6 +67,11 @@ def test_an_unknown_flag_gets_the_name_to_use(command, flag, advice):
 def test_a_value_may_look_like_a_flag():
     found = parse("generate", "model", "--stop", "-c", "--ignore-eos", "--", "-t")
     assert (list(found["stop"]), found["prompt"]) == (["-c"], "-t")
+
+
+@pytest.mark.parametrize("text", ["http://a, [::1]", '["http://a", "[::1]"]'])
+def test_names_may_be_a_list_in_json_as_in_vllm(text):
+    assert _split(text) == ("http://a", "[::1]")
 
 
 def test_a_config_gives_defaults_and_the_command_line_wins(tmp_path):
@@ -81,6 +95,7 @@ def test_a_config_gives_defaults_and_the_command_line_wins(tmp_path):
         ("port = 1".encode("utf-16"), "UTF-8"),
         (b"port = 1.5", "integer"),
         (b"api-key = true", "a number or text"),
+        (b"api-key = ['a', 'b']", "expected one value"),
         (b"speculation = 'no'", "true or false"),
         (b"max-model-len = 1\nmax_model_len = 2", "twice"),
     ],

@@ -16,7 +16,7 @@ _RENAMED = {
     "kv-cache-dtype": "ctk ctv cache-type-k cache-type-v kv-cache-type",
     "cache-memory": "cram cache-ram",
     "prefix-cache-dir": "prompt-cache slot-save-path",
-    "device": "ngl gpu-layers n-gpu-layers num-gpu dev",
+    "device": "dev",
     "draft-model": "md hfd model-draft hf-repo-draft speculative-model",
     "adapter": "lora enable-lora lora-modules",
     "chat-template": "chat-template-file",
@@ -32,21 +32,43 @@ _RENAMED = {
 }
 _NEEDLESS = (
     "fa flash-attn jinja mlock no-mmap cb cont-batching metrics embedding embeddings reranking rerank numa "
-    "enable-auto-tool-choice tool-call-parser reasoning-parser task runner"
+    "enable-auto-tool-choice tool-call-parser reasoning-parser reasoning-format task runner i cnv interactive "
+    "conversation threads-http keepalive no-context-shift tokenizer-mode max-lora-rank max-logprobs"
 )
+_ABSENT = {
+    "Sennit offloads no layers; leave it out": "ngl gpu-layers n-gpu-layers num-gpu n-cpu-moe",
+    "Sennit has no TLS; put a proxy in front": "ssl-keyfile ssl-certfile ssl-key-file ssl-cert-file",
+    "Sennit runs on text only; leave it out": "mmproj limit-mm-per-prompt",
+    "Sennit has no such sampler; leave it out": "mirostat dry-multiplier xtc-probability typical repeat-last-n",
+    "Sennit chooses how many tokens to draft; leave it out": "draft draft-max draft-min num-speculative-tokens",
+    "put the key in the variable SENNIT_API_KEY": "api-key-file",
+    "redirect standard error": "log-file",
+    "set the variable HF_HOME": "download-dir",
+    "run `sennit --version`": "version",
+}
 _OTHERS = {
     **dict.fromkeys(
         ("m", "model", "hf", "hf-repo", "hf-file", "model-path"), "give the model as the first argument"
     ),
     **dict.fromkeys(("p", "prompt"), "give the prompt after the model, to `sennit generate`"),
+    **dict.fromkeys(("f", "file"), "pipe the file to `sennit generate MODEL -`"),
+    **{name: advice for advice, names in _ABSENT.items() for name in names.split()},
     **dict.fromkeys(_NEEDLESS.split(), "Sennit needs no such setting; leave it out"),
 }
+_OF_ONE_COMMAND = {"workloads": ("p", "n"), "prompt-column": ("prompt",)}  # bench's, and the jobs'
 _OURS = {theirs: ours for ours, names in _RENAMED.items() for theirs in names.split()}
 
 
 def advise(name: str, known: Collection[str], prefix: str) -> str:
     """`name` is as it was typed. `known` are the command's long flags without dashes, to write after `prefix`."""
-    bare = name.lstrip("-").replace("_", "-").lower()
+    bare = (
+        name.lstrip("-").partition(".")[0].replace("_", "-").lower()
+    )  # vLLM has --speculative-config.method
+    if not name.startswith("--"):
+        bare = bare.rstrip("0123456789")  # as in -c4096
+    for ours, names in _OF_ONE_COMMAND.items():
+        if bare in names and ours in known:
+            return f"use {prefix}{ours}"
     if (ours := _OURS.get(bare, bare)) in known:
         return f"use {prefix}{ours}"
     if "port" in known and ours.replace("-", "_") in SamplingFlags.__annotations__:

@@ -34,7 +34,7 @@ class Command(TyperCommand):
             if name.startswith("--") and (option := flags.get(name[2:])):
                 if not (has_value or option.is_flag):
                     next(words, None)
-            elif re.fullmatch(r"--?[A-Za-z][\w-]*", name) and name not in ctx.help_option_names:
+            elif re.fullmatch(r"--?[A-Za-z][\w.-]*", name) and name not in ctx.help_option_names:
                 raise UsageError(f"sennit {self.name} has no flag {name:.60}: {advise(name, flags, '--')}")
         return super().parse_args(ctx, args)
 

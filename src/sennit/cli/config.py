@@ -9,6 +9,8 @@ import typer
 from sennit.cli.advice import advise
 from sennit.cli.command import UsageError, long_flags
 
+_LISTS = ("model-aliases", "allowed-hosts", "allowed-origins", "hidden-states-layers")
+
 
 def _read(ctx: typer.Context, path: Path | None) -> None:
     """The file gives defaults, so the command line and the environment win over it."""
@@ -28,6 +30,8 @@ def _read(ctx: typer.Context, path: Path | None) -> None:
             raise UsageError(f"{path} has a table [{key:.60}]; put its keys at the top, with no heading")
         if name != "model" and name not in flags:
             raise UsageError(f"{path} has an unknown key {key!r:.60}: {advise(key, flags, '')}")
+        if isinstance(value, list) and name not in _LISTS:
+            raise UsageError(f"{path} sets {key} to a list; expected one value")
         if option := flags.get(name):
             if isinstance(value, bool) != option.is_flag:
                 expected = "true or false" if option.is_flag else "a number or text"

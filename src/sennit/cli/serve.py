@@ -1,7 +1,9 @@
 """`sennit serve`"""
 
+import json
 import logging
 import time
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import typer
@@ -52,7 +54,9 @@ def serve(
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], _logs("debug adds GET requests.", case_sensitive=False)
     ] = "info",
-    log_format: Annotated[Literal["text", "json"], _logs("json writes an object on each line.")] = "text",
+    log_format: Annotated[
+        Literal["text", "json"], _logs("json writes an object on each line.", case_sensitive=False)
+    ] = "text",
     config: ConfigFile = None,
     hidden_states_dir: Annotated[
         str | None, typer.Option(help="Write each reply's hidden states here.")
@@ -105,4 +109,9 @@ def serve(
 
 
 def _split(text: str) -> tuple[str, ...]:
-    return tuple(item.strip() for item in text.split(",") if item.strip())
+    """Names with commas, or a list in JSON as vLLM takes it."""
+    items = text.split(",")
+    with suppress(ValueError):
+        if isinstance(listed := json.loads(text), list):
+            items = [str(item) for item in listed]
+    return tuple(item.strip() for item in items if item.strip())
