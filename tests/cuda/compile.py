@@ -58,8 +58,8 @@ def main(capability):
     shape = json.loads((Path(__file__).parents[2] / "benchmarks/shapes/qwen3_5-0.8b.json").read_text())
     calls = model_calls(shape)
     names = {call.kernel.__name__ for call in calls}
-    # Of the tiny models, only what the large one lacks: the other kernels, Mamba2 and the experts' matmul.
-    for family in ("llama4", "granite_hybrid"):
+    # Of the tiny models, only what the large one lacks: the other kernels, Mamba2, and experts with biases too.
+    for family in ("llama4", "granite_hybrid", "gpt_oss"):
         for call in model_calls(COMMON | FAMILIES[family]):
             if call.kernel.__name__ not in names or call.label in ("experts", "mamba scan"):
                 calls.append(call)

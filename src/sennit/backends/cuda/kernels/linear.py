@@ -162,8 +162,8 @@ def linear(
     if x_squares is not None:
         result *= tl.rsqrt(tl.sum(sums, 1) / INPUTS + epsilon)[:, None]
     if bias is not None:
-        places = (stored % HALVES * GROUPS + group) * OUTPUTS + stored // HALVES
-        result += tl.load(bias + places, stored < OUTPUTS * HALVES, 0.0)[None, :]
+        entries = (stored % HALVES * GROUPS + group) * OUTPUTS + stored // HALVES
+        result += tl.load(bias + entries, stored < OUTPUTS * HALVES, 0.0)[None, :]
     if HALVES == 2:
         gate, up = tl.split(tl.reshape(result, (ROWS, WIDTH // 2, 2)))
         if ACTIVATION == "clamped_gate":
