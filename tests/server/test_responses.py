@@ -14,6 +14,7 @@ from tests.server.models import NAN_TOKEN
 
 TOOLS = [{"type": "function", **SAY}]
 NO_THINKING = {"reasoning": {"effort": "none"}}
+NO_IMAGE = "[image left out: only text can be read]"
 
 
 def respond(server, **fields):
@@ -147,7 +148,7 @@ def test_a_request_like_codexs_is_answered_without_the_tools_that_cant_be_offere
                 {"type": "custom_tool_call", "call_id": "1", "name": "patch", "input": "+a"},
                 {"type": "custom_tool_call_output", "call_id": "1", "output": [{"type": "input_image"}]},
             ],
-            exchange("patch", {"input": "+a"}, "[image left out: only text can be read]"),
+            exchange("patch", {"input": "+a"}, NO_IMAGE),
         ),
         (
             [{"type": "web_search_call", "id": "1", "status": "failed", "action": {"query": "é"}}],
@@ -160,8 +161,27 @@ def test_a_request_like_codexs_is_answered_without_the_tools_that_cant_be_offere
             ],
             exchange("shell", {"action": ["ls"]}, '{"status": "completed", "output": "é"}'),
         ),
+        (
+            [{"type": "mcp_list_tools", "id": "1", "server_label": "a", "tools": []}],
+            exchange("mcp_list_tools", {"server_label": "a", "tools": []}, "completed"),
+        ),
+        (
+            [{"type": "image_generation_call", "id": "1", "result": "AAAA"}],
+            exchange("image_generation", {"result": NO_IMAGE}, "completed"),
+        ),
+        (
+            [
+                {"type": "computer_call", "id": "a", "call_id": "1", "action": {"type": "wait"}},
+                {"type": "computer_call_output", "call_id": "1", "output": {"image_url": "data:,AAAA"}},
+            ],
+            exchange(
+                "computer",
+                {"action": {"type": "wait"}},
+                json.dumps({"status": "completed", "output": NO_IMAGE}),
+            ),
+        ),
     ],
-    ids=["parts", "refusal", "summary", "freeform", "hosted", "built_in"],
+    ids=["parts", "refusal", "summary", "freeform", "hosted", "built_in", "mcp", "picture", "screenshot"],
 )
 def test_items_stand_for_chat_messages(shown, items, messages):
     assert shown.response(input=[*HELLO, *items]) == shown.chat(messages=[*HELLO, *messages])

@@ -11,6 +11,7 @@ from sennit.server.responses.tools import Tools, flat_name
 from sennit.server.wire import Json
 
 _SEAL = "sennit.1."
+_IMAGE_FIELDS = {"image_generation_call": "result", "computer_call_output": "output"}  # by type of item
 
 
 class Text(Lenient):
@@ -79,7 +80,13 @@ _BuiltInType = Literal[
     "web_search_call",
     "file_search_call",
     "code_interpreter_call",
+    "image_generation_call",
     "mcp_call",
+    "mcp_list_tools",
+    "mcp_approval_request",
+    "mcp_approval_response",
+    "computer_call",
+    "computer_call_output",
     "tool_search_call",
     "tool_search_output",
     "local_shell_call",
@@ -103,6 +110,8 @@ class BuiltInItem(Lenient):
 
     def add_to(self, history: History) -> None:
         call_id, fields = self.call_id or self.id, self.model_extra or {}
+        if (image := _IMAGE_FIELDS.get(self.type)) and fields.get(image):
+            fields = fields | {image: unreadable("image")}
         if self.type.endswith("_output"):
             history.add("tool", [json_text({"status": self.status, **fields})], tool_call_id=call_id)
             return
