@@ -15,6 +15,11 @@ TOOLS = [anthropic_tool(SAY)]
 BODY = {"model": MODEL, "messages": HELLO, "max_tokens": 200}
 NO_THINKING = {"thinking": {"type": "disabled"}}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+DOCUMENT = {
+    "type": "document",
+    "title": "A",
+    "source": {"type": "content", "content": [{"type": "text", "text": line} for line in "bc"]},
+}
 
 
 def ask(server, **fields):
@@ -171,8 +176,12 @@ def test_a_request_like_claude_codes_is_answered_and_its_start_is_reused(server)
             ],
         ),
         ([turn("assistant")], []),
+        (
+            [turn("assistant", use("read", {})), turn("user", result([DOCUMENT]), DOCUMENT)],
+            [*exchange("read", {}, "A\nb\nc"), {"role": "user", "content": "A\nb\nc"}],
+        ),
     ],
-    ids=["error", "image", "nothing", "hosted", "empty_prefill"],
+    ids=["error", "image", "nothing", "hosted", "empty_prefill", "document"],
 )
 def test_blocks_stand_for_chat_messages(shown, turns, messages):
     assert shown.message(messages=[*HELLO, *turns], max_tokens=1) == shown.chat(messages=[*HELLO, *messages])

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field, ValidationError
 
 from sennit.server.bodies import Items, Lenient
 from sennit.server.dialect import History, json_text, unreadable
@@ -25,11 +25,20 @@ class TextSource(Lenient):
     data: str
 
 
+class ContentSource(Lenient):
+    type: Literal["content"]
+    content: str | Items[TextBlock]
+
+    @property
+    def data(self) -> str:
+        return "\n".join(texts(self.content))
+
+
 class DocumentBlock(Lenient):
     type: Literal["document"]
     title: str = ""
     context: str = ""
-    source: TextSource
+    source: TextSource | ContentSource = Field(discriminator="type")
 
     @property
     def text(self) -> str:
@@ -57,13 +66,19 @@ class ToolReferenceBlock(Lenient):
 
 
 class AttachmentBlock(Lenient):
+    """In a tool's result, where what isn't text can't be refused."""
+
+    model_config = ConfigDict(extra="allow")
+
     type: Literal["image", "document"]
     source: Json
 
     @property
     def text(self) -> str:
-        data = self.source.get("data")
-        return data if self.source.get("type") == "text" and isinstance(data, str) else unreadable(self.type)
+        try:
+            return DocumentBlock.model_validate(self.model_dump()).text
+        except ValidationError:
+            return unreadable(self.type)
 
 
 class ToolResultBlock(Lenient):
