@@ -217,11 +217,19 @@ def test_each_kind_of_model_says_what_to_use(embedder, reranker, llm, open_llm, 
         ({"prompts": "a", "truncate_prompt_tokens": 2}, "truncate_prompt_tokens is 2"),
         ({"prompts": "a", "truncate_prompt_tokens": 301}, "truncate_prompt_tokens is 301"),
         ({"prompts": "a", "truncate_prompt_tokens": True}, "truncate_prompt_tokens is True"),
+        ({"prompts": "a", "truncate_prompt_tokens": np.array([5, 6])}, "truncate_prompt_tokens is array"),
     ],
 )
 def test_bad_input_to_embed(embedder, arguments, cause):
     with refused(cause):
         embedder.embed(**arguments)
+
+
+def test_a_length_with_no_room_for_a_text_is_refused(open_llm):
+    with refused("takes 2 tokens, and puts 2 of its own.*raise max_model_len"):
+        open_llm(checkpoint(), max_model_len=2).embed("a", truncate_prompt_tokens=-1)
+    with refused("takes 3 tokens, and puts 3 of its own.*raise max_model_len"):
+        open_llm(checkpoint(reranks=True), max_model_len=3).score("a", "b", truncate_prompt_tokens=-1)
 
 
 def test_bad_input_to_score(reranker):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -57,7 +58,12 @@ class _Task:
 
     def _limit(self, truncate: Any, frame: Frame, max_length: float) -> int:
         """The most tokens of a prompt. -1 asks to truncate at the model's length."""
-        if truncate is None or (truncate == -1 and not isinstance(truncate, float)):
+        if max_length <= frame.num_tokens:  # truncating would leave every text the same
+            raise InvalidArgumentError(
+                f"the model takes {max_length} tokens, and puts {frame.num_tokens} of its own around a text; "
+                "raise max_model_len"
+            )
+        if truncate is None or (isinstance(truncate, numbers.Integral) and int(truncate) == -1):
             return int(max_length)
         return check.integer("truncate_prompt_tokens", truncate, frame.num_tokens + 1, int(max_length))
 
