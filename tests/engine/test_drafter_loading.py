@@ -10,6 +10,7 @@ import torch
 
 from sennit import LLM, SamplingParams
 from sennit.quantize import save_quantized
+from tests.gguf import files
 from tests.support import drafters, engine
 from tests.support.checkpoints import (
     TRAINED_MODEL,
@@ -54,6 +55,13 @@ def test_a_saved_quantized_drafter_stays_as_it_is(open_llm, tmp_path):
     llm = Watch(open_llm(draft_model=tmp_path / "int8")).llm
     llm.generate([PROMPT], PARAMS)
     assert drafter_of(llm).weights.quantization == "int8" and llm.stats().num_accepted_tokens > 5
+
+
+def test_a_gguf_file_drafts(open_llm, tmp_path):
+    expected = open_llm(speculation=False).generate([PROMPT], PARAMS)
+    watch = Watch(open_llm(draft_model=files.write(tmp_path / "small.gguf")), expected)
+    assert_same_start(watch.llm.generate([PROMPT], PARAMS)[0], expected[0])
+    assert watch.accepted_lengths == {0, 1, 2, 3}
 
 
 def test_drafts_end_with_the_drafters_context(open_llm, tmp_path):
@@ -129,10 +137,10 @@ def test_an_mtp_head_that_cannot_be_used_is_left_out(open_llm, tmp_path, caplog)
         assert "MTP head can't be used" in warning and cause in warning
 
 
-@pytest.mark.parametrize("kind", ["small model", "mtp", "eagle3"])
+@pytest.mark.parametrize("kind", ["small model", "mtp", "eagle3", "assistant"])
 def test_a_drafter_that_gives_nan_costs_only_its_drafts(kind, open_llm, tmp_path):
     pairs = {"small model": drafters.small_model("qwen3_5", "llama"), "mtp": drafters.mtp("qwen3_5")}
-    pair = pairs.get(kind) or drafters.eagle3("qwen3_5")
+    pair = pairs.get(kind) or (drafters.assistant() if kind == "assistant" else drafters.eagle3("qwen3_5"))
     folder = shutil.copytree(pair.drafter or pair.model, tmp_path / "nan")
 
     def poison(tensors):
@@ -143,9 +151,11 @@ def test_a_drafter_that_gives_nan_costs_only_its_drafts(kind, open_llm, tmp_path
     edit_weights(folder, poison)
     poisoned = pair._replace(drafter=folder) if pair.drafter else pair._replace(model=folder)
     llm = Watch(poisoned.open(open_llm)).llm
+    drafter = engine.on_engine(llm, lambda core: core._speculator.guesser.drafter)
     [expected] = pair.open(open_llm, speculation=False).generate([PROMPT], PARAMS)
     assert_same_start(llm.generate([PROMPT], PARAMS)[0], expected)
-    assert llm.stats().cache_group_bytes["draft"] and not llm.stats().num_drafted_tokens
+    assert drafter.native_seconds and not llm.stats().num_drafted_tokens
+    assert kind == "assistant" or llm.stats().cache_group_bytes["draft"]
 
 
 def test_a_head_drafts_the_same_from_a_prefix_on_disk(open_llm, tmp_path):

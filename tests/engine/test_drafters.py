@@ -31,6 +31,7 @@ VARIANTS = {
     "assistant with clusters": lambda: drafters.assistant("gemma4-moe", clustered=True),
     "gemma4 for dense": lambda: drafters.small_model("llama", "gemma4"),
     "eagle3 for gemma4": lambda: drafters.eagle3("gemma4"),
+    "eagle3 on layers that share a cache": lambda: drafters.eagle3("gemma4", points=(1, 2, 3)),
     "eagle3.1 for hybrid": lambda: drafters.eagle3("qwen3_5", "norm_before_fc", "norm_output", window=9),
     "eagle3 of qwen3 layers": lambda: drafters.eagle3("llama", "fc_norm", layer_type="qwen3", num_layers=2),
 }

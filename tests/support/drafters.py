@@ -105,13 +105,21 @@ def mtp(family):
 
 
 @functools.cache
-def eagle3(family="llama", *flags, layer_type="llama", num_layers=1, window=None, vocab_size=VOCAB_SIZE):
+def eagle3(
+    family="llama",
+    *flags,
+    layer_type="llama",
+    num_layers=1,
+    window=None,
+    vocab_size=VOCAB_SIZE,
+    points=(1, 0, 1),
+):
     """Made of transformers' layers, as the paper describes it. A slow test compares with speculators itself."""
     import torch
     from safetensors.torch import save_file
     from transformers import AutoConfig, AutoModel
 
-    model, points, hidden = reference(family), [1, 0, 1], reference(family).config.hidden_size
+    model, hidden = reference(family), reference(family).config.hidden_size
     sizes = {**COMMON, "num_hidden_layers": num_layers, "head_dim": 14, "hidden_size": hidden}
     config = AutoConfig.for_model(layer_type, **sizes)
     torch.manual_seed(2)
