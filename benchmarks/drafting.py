@@ -23,7 +23,9 @@ from sennit.bench.report import cpu_name
 PLAIN = "none"
 TEMPERATURES = (0, 0.7)
 # The drafter's type, the longest draft, and the confidence below which a draft ends. The first is the default.
-PEER_SETTINGS = (("Q8_0", 3, 0), ("Q4_0", 3, 0), ("Q8_0", 8, 0.6))
+PEER_SETTINGS = (("Q8_0", 3, 0), ("Q4_0", 3, 0), ("Q8_0", 8, 0.6), ("Q4_0", 8, 0.6))
+# Lookup already speeds up a reply that quotes, so that is what a drafter must keep up with.
+QUOTING = "quoting, against lookup alone"
 WORKLOADS = ("chat", "quoting", "useless", "streams")
 
 
@@ -36,7 +38,7 @@ def sennit_cases(arguments):
     chats = [[text] for text in PROMPTS["chat"][: arguments.prompts]]
     cases = {
         "chat": [(f"chat at {each}", "trained", each, chats) for each in TEMPERATURES],
-        "quoting": [("quoting", "trained", 0, [[text] for text in PROMPTS["quoting"][: arguments.prompts]])],
+        "quoting": [(QUOTING, "trained", 0, [[text] for text in PROMPTS["quoting"][: arguments.prompts]])],
         "useless": [("chat at 0", "random", 0, chats)],
         "streams": [("16 streams", "trained", 0, [PROMPTS["chat"]])],
     }
@@ -48,27 +50,28 @@ def measure_sennit(gguf, arguments, totals):
     options = {"max_num_batched_tokens": CONTEXT_TOKENS, "enable_prefix_caching": False}
     open_llm = partial(LLM, gguf, threads=arguments.threads, **options)
     folder = prepare(arguments.drafter)[0]
-    with open_llm(speculation=False) as plain:
-        run_sennit(plain, conversations_of(["Hello"]), 4)  # a warm-up
-        for name, kind, temperature, batches in sennit_cases(arguments):
-            note(f"{gguf.name}: {name}, {kind} drafter")
-            # A new engine for each, so that the time includes what its policy takes to learn.
-            with open_llm(draft_model=folder if kind == "trained" else random_twin(folder)) as drafting:
-                run_sennit(drafting, conversations_of(["Hello"]), 2)
-                sides = [(PLAIN, plain), (f"{kind}, int4", drafting)]
-                for _, batch in itertools.product(range(arguments.rounds), batches):
-                    replies = []
-                    for label, llm in sides:
-                        time.sleep(SETTLE_SECONDS)
-                        counts, reply = run_sennit(
-                            llm, conversations_of(batch), arguments.reply_tokens, temperature
-                        )
-                        totals[name, "Sennit", kind][label] += counts
-                        replies.append(reply)
-                    if replies[0] != replies[1]:
-                        raise SystemExit(f"drafting changed a reply to {batch!r:.80}")
-                    sides.reverse()
-        tokenizer = plain.get_tokenizer()
+    for name, kind, temperature, batches in sennit_cases(arguments):
+        note(f"{gguf.name}: {name}, {kind} drafter")
+        # New engines for each, so that the time includes what a policy takes to learn.
+        with (
+            open_llm(speculation=name == QUOTING) as plain,
+            open_llm(draft_model=folder if kind == "trained" else random_twin(folder)) as drafting,
+        ):
+            sides, tokenizer = [(PLAIN, plain), (f"{kind}, int4", drafting)], plain.get_tokenizer()
+            for _, llm in sides:
+                run_sennit(llm, conversations_of(["Hello"]), 2)  # a warm-up
+            for _, batch in itertools.product(range(arguments.rounds), batches):
+                replies = []
+                for label, llm in sides:
+                    time.sleep(SETTLE_SECONDS)
+                    counts, reply = run_sennit(
+                        llm, conversations_of(batch), arguments.reply_tokens, temperature
+                    )
+                    totals[name, "Sennit", kind][label] += counts
+                    replies.append(reply)
+                if replies[0] != replies[1]:
+                    raise SystemExit(f"drafting changed a reply to {batch!r:.80}")
+                sides.reverse()
     return [
         tokenizer.encode_chat(each).text for each in conversations_of(PROMPTS["chat"][: arguments.prompts])
     ]
@@ -112,7 +115,7 @@ def main():
         _, gguf = prepare_file(f"{arguments.model}:{kind}", LlamaCpp.build("native"))
         totals = defaultdict(lambda: defaultdict(Counter))
         prompts = measure_sennit(gguf, arguments, totals)
-        if not arguments.no_peer:
+        if not arguments.no_peer and "chat" in arguments.workloads:
             measure_peer(gguf, prompts, arguments, totals)
         for (name, engine, _), sides in totals.items():
             plain = sides.pop(PLAIN)
