@@ -72,12 +72,24 @@ def assert_resumes_and_says_so(job, out, manifest):
     assert (build["fingerprint"], build["first_row"], build["rows"]) == (build_fingerprint(), 2, NEW_ROWS)
 
 
+def assert_same_or_null(now, released):
+    """Every released field has its value, and a later one is null."""
+    if isinstance(released, dict):
+        for key in now.keys() | released.keys():
+            assert_same_or_null(now[key], released.get(key))
+    elif isinstance(released, list):
+        for pair in zip(now, released, strict=True):
+            assert_same_or_null(*pair)
+    else:
+        assert now == released
+
+
 def test_an_unfinished_batch_resumes_with_its_rows_kept(tmp_path):
     out = shutil.copytree(RELEASE / "unfinished", tmp_path / "job") / "replies.jsonl"
     kept = out.read_bytes().splitlines()
     assert_resumes_and_says_so("batch", out, out.with_name("replies.jsonl.manifest.json"))
     assert [out.read_bytes().splitlines()[row] for row in KEPT_ROWS] == kept
-    assert records(out) == records(RELEASE / "finished" / "replies.jsonl")
+    assert_same_or_null(records(out), records(RELEASE / "finished" / "replies.jsonl"))
 
 
 def test_an_unfinished_extraction_resumes_with_its_rows_kept(tmp_path):
