@@ -117,7 +117,7 @@ def test_bad_input_gets_one_line(arguments, stdin, cause):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda folder: edit_json(folder / "config.json", model_type="bert"), "'bert'"),
+        (lambda folder: edit_json(folder / "config.json", model_type="t5"), "'t5'"),
         (lambda folder: edit_json(folder / "config.json", num_hidden_layers=3), "missing"),
         (lambda folder: edit_json(folder / "config.json", max_position_embeddings=8), "context"),
         (lambda folder: os.truncate(folder / "model.safetensors", 10_000), "truncated"),

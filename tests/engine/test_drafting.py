@@ -103,7 +103,7 @@ def test_stats_and_metrics_count_drafted_and_accepted_tokens(open_llm):
     assert 0 < accepted < drafted and plain.stats().num_drafted_tokens == 0
     assert stats.num_steps + accepted == stats.num_generated_tokens == plain.stats().num_steps
     assert stats.num_computed_tokens == plain.stats().num_computed_tokens
-    lines = Metrics().render(stats).decode().splitlines()
+    lines = Metrics("tiny").render(stats).decode().splitlines()
     assert f"sennit_num_drafted_tokens_total {drafted}.0" in lines
     assert f"sennit_num_accepted_tokens_total {accepted}.0" in lines
 

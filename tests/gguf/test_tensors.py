@@ -176,7 +176,7 @@ def test_each_expert_gets_its_scale(tmp_path, name):
     [
         ("blk.0.attn_sinks.weight", (4,), "'blk.0.attn_sinks.weight' has no place in a llama model"),
         ("blk.1.attn_norm.weight", (64,), "'blk.1.attn_norm.weight' has no place"),
-        ("cls.output.weight", (2, 64), "'cls.output.weight' has no place"),
+        ("cls.output.weight", (2, 64), "surplus tensor 'model.classifier.weight'"),
         ("blk.0.attn_q_norm.weight", (16,), "surplus tensor"),
         ("blk.0.attn_q.bias", (64,), "surplus tensor"),
         ("blk.0.attn_qkv.weight", (128, 64), "and so does another tensor"),

@@ -84,7 +84,8 @@ def test_linear_applies_bias_activation_gate_and_residual(kernels, dtype, out_dt
     sums = read(x) @ weights.swapaxes(1, 2) + read(bias)[:, None]
     for activation, twin in ACTIVATIONS.items():
         out = buffer(rng.normal(size=(14, 45)), out_dtype)
-        expected = read(out) + 0.5 * twin(sums[0]) * sums[1:].prod(axis=0)
+        up = ACTIVATIONS[Activation.clamped_up if activation == Activation.clamped_gate else Activation.none]
+        expected = read(out) + 0.5 * twin(sums[0]) * up(sums[1:]).prod(axis=0)
         run(kernels, "linear", x, matrix, out, bias, activation, 0.5, accumulate=True, rows=14)
         assert_close(out, expected, out_dtype, SUM_ERROR)
 

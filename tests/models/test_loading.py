@@ -77,7 +77,7 @@ def test_stored_rotary_frequencies_are_left_aside(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "bert"}, "architecture.*'bert'.*llama"),
+        ({"model_type": "t5"}, "architecture.*'t5'.*llama"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "rotary type.*'spiral'"),
         ({"rope_scaling": {"type": "spiral"}}, "rotary type.*'spiral'"),

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import io
+import io
 import json
 import resource
 import socket
@@ -78,9 +79,14 @@ def test_text_is_counted_in_characters_before_it_is_parsed(ensure_ascii):
 def test_punctuation_in_strings_is_no_value(monkeypatch, shift):
     monkeypatch.setattr(uploads, "_SCANNED_TOGETHER", 7)
     text = "a" * shift + '\\"[,{:\\\\"\\' * 20
-    uploads._check_values(json.dumps([text, text]).encode(), 128)
+
+    def check(value):
+        data = json.dumps(value).encode()
+        uploads._check_values(uploads.Upload(io.BytesIO(data), len(data), len(data)), 128)
+
+    check([text, text])
     with pytest.raises(ApiError):
-        uploads._check_values(json.dumps([text, []]).encode(), 128)
+        check([text, []])
 
 
 def test_a_long_reply_comes_in_parts_that_make_the_whole(server):
