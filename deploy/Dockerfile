@@ -1,9 +1,9 @@
 # From the root of the repository: docker build -f deploy/Dockerfile -t sennit .
-FROM python:3.13-bookworm AS build
+FROM python:3.11-bookworm AS build
 COPY . /src
 RUN python -m pip wheel --no-deps --wheel-dir /wheels /src
 
-FROM python:3.13-slim-bookworm
+FROM python:3.11-slim-bookworm
 COPY --from=build /wheels /wheels
 RUN python -m venv /opt/sennit && /opt/sennit/bin/pip install --no-cache-dir /wheels/*.whl
 # Downloads and quantized models go here. Any user may write, so that `docker run --user` works.

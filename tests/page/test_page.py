@@ -36,7 +36,7 @@ def page(browser, server):
         page, faults = context.new_page(), []
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request.url))
-        page.goto(server.url)
+        page.goto(f"{server.url}/v1")  # as it is printed
         expect(page.locator("#notice")).to_contain_text("API key")
         page.fill("#key", KEY)
         page.focus("#message")

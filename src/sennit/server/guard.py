@@ -37,7 +37,7 @@ class Guard:
             return ApiError(403, f"the Host {host!r:.80} isn't allowed; add it to --allowed-hosts")
         if (origin := headers.get("origin")) is not None and not self._allows(origin, host):
             return ApiError(403, f"the Origin {origin!r:.80} isn't allowed; add it to --allowed-origins")
-        if self._key_digest is None or route_path(scope) in ("/health", *page.FILES):
+        if self._key_digest is None or route_path(scope) in ("/health", *page.PATHS):
             return None
         scheme, _, token = headers.get("authorization", "").partition(" ")
         for key in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
