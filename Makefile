@@ -7,6 +7,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 STAMPS := $(VENV)/stamps
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST_ON_CORES := $(BIN)/python -m pytest --numprocesses=logical --maxprocesses=4 --dist=loadfile
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 # The folders are listed too, so that deleting a file also leads to a build.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find csrc)
@@ -23,14 +24,14 @@ run: build
 build: $(STAMPS)/sennit
 
 test: build $(STAMPS)/group-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST_ON_CORES) $(ARGS)
 
 test-slow: build $(STAMPS)/group-test $(STAMPS)/group-clients $(STAMPS)/group-jobs $(STAMPS)/group-converter
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 # On a GPU if there is one, and otherwise in the interpreter of Triton.
 test-cuda: build $(STAMPS)/group-cuda
-	$(BIN)/python -m pytest tests/cuda $(ARGS)
+	$(PYTEST_ON_CORES) --dist=load tests/cuda $(ARGS)
 
 # These three need the Debian packages that .ci/run installs.
 test-page: build $(STAMPS)/group-page
