@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import io
-import io
 import json
 import resource
 import socket
