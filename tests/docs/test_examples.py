@@ -17,6 +17,7 @@ from tests.support.checkpoints import AGENT_MODEL, TRAINED_MODEL, checkpoint
 from tests.support.serving import serving
 
 PRINTED_URL = "http://127.0.0.1:8000"
+READERS_FILE = "SmolLM2-1.7B-Instruct-Q4_K_M.gguf"  # tests/packaging/installed.py chats from a real one
 # Quantizing, training and timing take too long on the trained model.
 TINY = re.compile(r"quantiz|GRPOTrainer|sennit bench")
 SLOW = re.compile(
@@ -64,6 +65,7 @@ class Reader:
     def follow(self, example):
         model = checkpoint() if TINY.search(example.code) else Checkpoint.open(TRAINED_MODEL).folder
         code = example.code.replace(AGENT_MODEL, TRAINED_MODEL).replace(TRAINED_MODEL, str(model))
+        code = code.replace(READERS_FILE, str(model))
         if not example.is_python:
             self._command(code)
         elif "import ray" in code:
