@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 
 import pytest
 
@@ -9,6 +10,8 @@ from sennit.machine import available_isas
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 # The agents' traces, and Pydantic AI's check for updates.
 os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", ANTHROPIC_OPEN_TELEMETRY="false", DO_NOT_TRACK="1")
+# A run that was started in the background ignores Ctrl-C, and the processes that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest.register_assert_rewrite("tests.support", "tests.jobs.commands")
 
 from tests.support.cases import family_cases  # noqa: E402

@@ -18,16 +18,11 @@ GREEDY = ["--temperature=0", "--max-tokens=12"]
 ENDLESS = ["--temperature=0", "--logit-bias=260=100"]  # " the the the", with no line break
 
 
-def allow_ctrl_c():
-    """A test run that was started in the background ignores SIGINT, and its children would too."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
 def start(*arguments, python_flags=()):
     command = [sys.executable, *python_flags, "-m", "sennit", *arguments]
     environment = {**os.environ, "HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error"}
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    return subprocess.Popen(command, env=environment, preexec_fn=allow_ctrl_c, **pipes)
+    return subprocess.Popen(command, env=environment, **pipes)
 
 
 def finish(process, stdin=b""):

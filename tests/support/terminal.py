@@ -1,7 +1,6 @@
 """A program on a real pseudo-terminal, and the screen that it draws."""
 
 import os
-import signal
 import sys
 import time
 from pathlib import Path
@@ -22,7 +21,6 @@ class Terminal:
             env={**os.environ, "TERM": "xterm-256color", "COLUMNS": "", "LINES": "", **variables},
             dimensions=(rows, columns),
             encoding="utf-8",
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background run ignores it
         )
         self.screen.write_process_input = self.process.send  # answers to questions about the cursor
 
