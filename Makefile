@@ -38,8 +38,7 @@ test-page: build $(STAMPS)/group-page
 	$(BIN)/python -m pytest tests/page $(ARGS)
 
 test-cross: build $(STAMPS)/group-test
-	tests/native/cross.sh aarch64 $(ARGS)
-	tests/native/cross.sh s390x $(ARGS)
+	printf '%s\n' aarch64 s390x | xargs --max-procs=2 -I{} tests/native/cross.sh {} $(ARGS)
 
 test-sanitizers: build $(STAMPS)/group-test
 	tests/native/sanitize.sh address $(ARGS)

@@ -21,11 +21,12 @@ build_package() {
 }
 
 # The checkpoints that models.py loads. All checks share them until a file that shapes them changes.
-write_references() {
+write_references() (
+  exec {lock}>"$checks/references.lock" && flock "$lock"  # two checks may run at once
   local ready=$SENNIT_REFERENCES/ready
   local sources=(tests/native/references.py tests/support src/sennit/{quantize,checkpoint,load,weights})
   if [[ -e $ready && -z $(find "${sources[@]}" -name '*.py' -newer "$ready") ]]; then return; fi
   rm -rf "$SENNIT_REFERENCES"
   python -m tests.native.references
   touch "$ready"
-}
+)
