@@ -87,6 +87,16 @@ def test_a_call_that_is_cut_off_is_no_reason_to_use_a_tool(server):
     assert (message.stop_reason, message.content[-1].text) == ("max_tokens", written)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_tool_runner_goes_on_without_a_thread(server, stream):
+    error = server.post(MESSAGES, **BODY, thread={"type": "create"}).json()["error"]
+    assert error["details"] == {"error_code": "thread_unsupported_request"}
+    runner = server.anthropic.beta.messages.tool_runner(
+        **BODY, tools=[], stream=stream, extra_body=script("Hi")
+    )
+    assert runner.until_done().content[0].text == "Hi"
+
+
 def test_count_tokens_counts_the_prompt_even_beyond_the_context(server):
     fields = {"system": "Be brief.", "tools": TOOLS, **NO_THINKING}
     count, usage = server.anthropic.messages.count_tokens, ask(server, max_tokens=1, **fields).usage

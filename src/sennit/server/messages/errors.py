@@ -2,6 +2,7 @@
 
 from sennit.server.wire import ApiError, Json
 
+NO_THREADS = "thread_unsupported_request"  # on this code, a tool runner sends whole histories instead
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -21,4 +22,5 @@ def error_body(error: ApiError) -> Json:
     if error.code == "context_length_exceeded":  # the words that Anthropic's clients look for
         message = f"prompt is too long: {message}"
     kind = _TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    details = {"details": {"error_code": NO_THREADS}} if error.code == NO_THREADS else {}
+    return {"type": "error", "error": {"type": kind, "message": message, **details}}
