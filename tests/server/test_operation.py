@@ -128,7 +128,7 @@ def test_the_metrics_of_vllms_dashboard_follow_the_requests(server):
     *parts, whole = (after[name] - before[name] for name in (*stages, "e2e_request_latency_seconds_sum"))
     assert min(parts) > 0 and sum(parts) == pytest.approx(whole)
     assert after["kv_cache_usage_perc"] == 0  # what only the prefix tree holds can be evicted
-    with server.paused(), server.send(COMPLETIONS, prompt="Hello", max_tokens=99):
+    with server.paused(), server.send(COMPLETIONS, prompt="Hello", max_tokens=99, ignore_eos=True):
         server.wait_for_metrics(num_waiting=1)
         server.step(1)
         assert 0 < read()["kv_cache_usage_perc"] < read()["num_requests_running"] == 1
