@@ -1,15 +1,14 @@
 """The bodies of /v1/messages and its count_tokens, and the chat that they stand for."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, Tag
 
 from sennit.server.bodies import ChatBody, Items, Lenient, OtherTool, by_tool_type, offered
 from sennit.server.dialect import DialectBody, History, chat_tool
 from sennit.server.messages.blocks import Message, SystemMessage, TextBlock
-from sennit.server.messages.errors import NO_THREADS
 from sennit.server.settings import MAX_LIST_LENGTH, MAX_MESSAGES
-from sennit.server.wire import ApiError, Json
+from sennit.server.wire import Json
 
 
 class CustomTool(Lenient):
@@ -83,13 +82,6 @@ class CountTokensBody(DialectBody):
     thinking: ThinkingOptions | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: OutputFormat | None = None  # its earlier place
-
-    @classmethod
-    def parse(cls, given: Any) -> Self:
-        if isinstance(given, dict) and given.get("thread") is not None:
-            message = "thread asks for a stored conversation; leave it out, and send every message"
-            raise ApiError(400, message, "thread", NO_THREADS)
-        return super().parse(given)
 
     @property
     def chat_names(self) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 from sennit.server.wire import ApiError, Json
 
-NO_THREADS = "thread_unsupported_request"  # on this code, a tool runner sends whole histories instead
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -22,5 +21,6 @@ def error_body(error: ApiError) -> Json:
     if error.code == "context_length_exceeded":  # the words that Anthropic's clients look for
         message = f"prompt is too long: {message}"
     kind = _TYPES.get(error.status, "invalid_request_error")
-    details = {"details": {"error_code": NO_THREADS}} if error.code == NO_THREADS else {}
+    # On this code, Anthropic's tool runner drops its thread and sends whole histories.
+    details = {"details": {"error_code": "thread_unsupported_request"}} if error.param == "thread" else {}
     return {"type": "error", "error": {"type": kind, "message": message, **details}}
