@@ -1,11 +1,13 @@
 """No constraint ends the process or costs without bound, and one that is accepted can be met."""
 
+import itertools
 import json
 import random
 import subprocess
 import threading
 
 import jsonschema
+import llguidance
 import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
@@ -13,6 +15,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from sennit import GenerationError, SamplingParams, StructuredOutputsParams
 from sennit.engine import grammars
 from sennit.engine.allowance import AbandonedError, Allowance, allowance
+from sennit.engine.automaton import Automaton
 from sennit.engine.forcing import may_force_much
 from sennit.engine.grammars import Grammars
 from sennit.text import Tokenizer
@@ -105,6 +108,38 @@ def test_compiling_ends_when_it_is_abandoned(llm, monkeypatch, trials):
 def test_thousands_of_choices_can_be_met(llm):
     choices = [f"item {index * 7919}" for index in range(5000)]
     assert all(x.text in choices for x in llm.generate("Go", constrained(n=4, choice=choices))[0].outputs)
+
+
+EVER_NEW_STATES = constrained(400, n=8, regex="[ab]*a[ab]{200}")
+
+
+def test_replies_dont_fail_for_the_states_that_others_left_in_a_grammar(open_llm, monkeypatch):
+    expected = [x.text for x in open_llm().generate("Go", EVER_NEW_STATES)[0].outputs]
+    builds, limits = [], llguidance.LLParserLimits
+
+    def few_states(**options):
+        builds.append(limits(**options, max_lexer_states=1000))
+        return builds[-1]
+
+    monkeypatch.setattr(llguidance, "LLParserLimits", few_states)
+    llm = open_llm()
+    for _ in range(2):
+        assert [x.text for x in llm.generate("Go", EVER_NEW_STATES)[0].outputs] == expected
+    assert len(builds) > 2
+
+
+def test_the_grammar_that_grew_most_is_built_anew_and_no_reply_changes(open_llm, monkeypatch, trials):
+    expected = [x.text for x in open_llm().generate("Go", EVER_NEW_STATES)[0].outputs]
+    readings, forgotten, forget = itertools.count(step=1 << 16), [], Automaton.forget
+    monkeypatch.setattr("sennit.engine.constraint.resident_bytes", lambda: next(readings))
+    monkeypatch.setattr(Automaton, "forget", lambda self: (forgotten.append(self), forget(self)))
+    llm, small = open_llm(), constrained(choice=["ok"])
+    llm.generate("Go", small)
+    assert [x.text for x in llm.generate("Go", EVER_NEW_STATES)[0].outputs] == expected
+    assert len(forgotten) > 2 and len(set(forgotten)) == 1
+    del trials[:]
+    llm.generate("Go", small)
+    assert not trials
 
 
 def test_a_limit_in_mid_reply_is_reported_as_one(llm, monkeypatch):
@@ -230,7 +265,9 @@ class Watched:
         ({"grammar": 'start: x "!"\nx[max_tokens=30]: /[ab]*/'}, 2),  # which can't roll back
     ],
 )
-def test_drafts_get_the_masks_of_plain_steps_without_copying_the_parser(llm, constraint, num_copies):
+def test_drafts_get_the_masks_of_plain_steps_without_copying_the_parser(
+    llm, monkeypatch, constraint, num_copies
+):
     start = llm.engine.intake.grammars.compile(StructuredOutputsParams(**constraint), llm.get_tokenizer())
     rng, plain, tokens, masks = random.Random(0), start.copy(), [], []
     while not plain.is_complete and len(tokens) < 100:
@@ -239,7 +276,7 @@ def test_drafts_get_the_masks_of_plain_steps_without_copying_the_parser(llm, con
         plain.accept(tokens[-1])
 
     drafting, copies, num_rows = start.copy(), [], 0
-    drafting._start = Watched(drafting._start, copies)
+    monkeypatch.setattr(start.automaton, "_start", Watched(start.automaton._start, copies))
     for index, token in enumerate(tokens):
         drafting.allowed([rng.choice(allowed_tokens(masks[index])), rng.choice(tokens)])
         rows = drafting.allowed(tokens[index : index + 3]).tolist()

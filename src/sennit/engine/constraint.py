@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from sennit.engine.automaton import Automaton
+from sennit.system import resident_bytes
+
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
@@ -18,33 +21,33 @@ def is_dead_end(error: str) -> bool:
 
 
 class Constraint:
-    def __init__(self, start: LLMatcher, num_bytes: int = 0) -> None:
+    def __init__(self, automaton: Automaton, num_bytes: int = 0) -> None:
         self.num_bytes = num_bytes  # that compiling took
-        self._start = start  # never advanced
-        self._own: LLMatcher | None = None
+        self.automaton = automaton
+        self.passed_limit: str | None = None  # which of llguidance's limits ended the reply, if one did
         self._tokens: list[int] = []
         self._can_look_ahead = True
 
     def copy(self) -> Constraint:
         """For another reply, from the start."""
-        return Constraint(self._start)
+        return Constraint(self.automaton)
 
     @property
     def is_complete(self) -> bool:
         """Nothing more can follow. After an error no token is allowed, which fails the request."""
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
-    @property
-    def passed_limit(self) -> str | None:
-        """Which of llguidance's limits ended the reply, if one did."""
-        error = self._matcher.get_error()
-        return None if not error or is_dead_end(error) else error.splitlines()[0][:200]
-
     def allowed(self, draft: Sequence[int] = ()) -> NDArray[np.int32]:
         """A row of bits for the tokens that may come next, then one after each drafted token that fits."""
-        later = self._masks_after(draft) if draft and self._can_look_ahead else []
-        # Last, because llguidance keeps its latest mask for reuse, even across a rollback.
-        return np.stack([self._mask(), *later])
+        before = resident_bytes()  # llguidance doesn't tell its size
+        rows = self._masks(draft)
+        if "too many states" in self._matcher.get_error():  # they may be those of other replies
+            self.automaton.forget()
+            rows = self._masks(())
+        if (error := self._matcher.get_error()) and not is_dead_end(error):
+            self.passed_limit = error.splitlines()[0][:200]
+        self.automaton.growth.add(self.automaton, resident_bytes() - before)
+        return rows
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -52,11 +55,16 @@ class Constraint:
 
     @property
     def _matcher(self) -> LLMatcher:
-        if self._own is None:
-            self._own = self._start.deep_copy()
+        if (matcher := self.automaton.matchers.get(self)) is None:
+            matcher = self.automaton.matchers[self] = self.automaton.new_matcher()
             for token in self._tokens:
-                self._own.consume_token(token)
-        return self._own
+                matcher.consume_token(token)
+        return matcher
+
+    def _masks(self, draft: Sequence[int]) -> NDArray[np.int32]:
+        later = self._masks_after(draft) if draft and self._can_look_ahead else []
+        # Last, because llguidance keeps its latest mask for reuse, even across a rollback.
+        return np.stack([self._mask(), *later])
 
     def _masks_after(self, draft: Sequence[int]) -> list[NDArray[np.int32]]:
         """Goes ahead and rolls back, since a copy of the parser costs as much as the reply is long."""
@@ -69,7 +77,8 @@ class Constraint:
                 rows.append(self._mask())
         if matcher.is_error() or not matcher.rollback(num_consumed):
             # A guess passed a limit, or the grammar has no way back. Replay the reply, and guess no more.
-            self._own, self._can_look_ahead = None, False
+            del self.automaton.matchers[self]
+            self._can_look_ahead = False
             return []
         return rows
 

@@ -10,12 +10,14 @@ import sys
 import threading
 from collections import OrderedDict
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from sennit import validation as check
 from sennit.engine import trial
 from sennit.engine.allowance import OverAllowanceError, allowance
+from sennit.engine.automaton import Automaton, Growth
 from sennit.engine.constraint import Constraint, is_dead_end
 from sennit.engine.forcing import NO_FORCING, Speller, may_force_much
 from sennit.engine.structured import ARGUMENT, MAX_GRAMMAR_CHARACTERS, StructuredOutputsParams
@@ -26,6 +28,7 @@ from sennit.text.messages import check_text
 MAX_COMPILE_SECONDS = 0.5  # of CPU time, so that a busy machine refuses nothing more
 MAX_COMPILE_BYTES = 64 << 20
 _CACHE_BYTES, _CACHE_ENTRIES = 12 << 20, 64  # a typical schema takes 170 KiB
+_GROWTH_BYTES, _GROWTH_BYTES_PER_TOKEN = 8 << 20, 512  # a larger vocabulary leads to more states
 _POLL_SECONDS = 0.02
 _POSITION = re.compile(r"at \d+\(\d+\): ")
 _LISTING = re.compile(r"\n +\d+ \| .*", re.DOTALL)
@@ -45,6 +48,7 @@ class Grammars:
         self._vocabulary: Any = None
         self._special_tokens: dict[int, bytes] = {}
         self._cache: OrderedDict[str, Constraint | _Refusal] = OrderedDict()  # least recently used first
+        self._growth = Growth(_GROWTH_BYTES + _GROWTH_BYTES_PER_TOKEN * vocab_size)
         self._lock, self._vocabulary_lock = threading.Lock(), threading.Lock()
         self._compiling: WeakValueDictionary[str, Any] = WeakValueDictionary()  # a lock for each grammar
 
@@ -72,9 +76,12 @@ class Grammars:
 
     def _cached(self, grammar: str) -> Constraint | _Refusal | None:
         with self._lock:
-            if grammar in self._cache:
-                self._cache.move_to_end(grammar)
-            return self._cache.get(grammar)
+            result = self._cache.pop(grammar, None)
+            # Building it again is better done here than on the engine's thread.
+            if result is None or (isinstance(result, Constraint) and not result.automaton.is_built):
+                return None
+            self._cache[grammar] = result
+            return result
 
     def _remember(self, grammar: str, result: Constraint | _Refusal) -> Constraint | _Refusal:
         with self._lock:
@@ -99,11 +106,11 @@ class Grammars:
         )
         if isinstance(outcome, _Refusal):
             return outcome
-        matcher = trial.new_matcher(
-            llguidance, self._vocabulary, grammar + NO_FORCING * may_force_much(grammar)
-        )
+        source = grammar + NO_FORCING * may_force_much(grammar)
+        build = partial(trial.new_matcher, llguidance, self._vocabulary, source)
+        matcher = build()
         if not matcher.is_error():
-            return Constraint(matcher, num_bytes=outcome)
+            return Constraint(Automaton(matcher, build, self._growth), num_bytes=outcome)
         return _Refusal(
             "nothing matches it" if is_dead_end(matcher.get_error()) else _one_line(matcher.get_error())
         )
