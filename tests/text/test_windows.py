@@ -100,6 +100,17 @@ def test_a_long_word_is_counted_before_it_is_read_whole(sizes):
     assert max(sizes) <= 3 * 3000 * 1.5
 
 
+def test_text_that_is_too_long_is_refused_before_any_very_large_window(sizes, monkeypatch):
+    def watch(num_tokens):
+        if num_tokens > 20_000:
+            raise InvalidArgumentError("too long")
+
+    monkeypatch.setattr(windows, "_LARGE_WINDOW_CHARACTERS", 4000)
+    with pytest.raises(InvalidArgumentError, match="too long"):
+        WindowEncoder(trained("gpt-2")).encode("abe" * 100_000, watch)
+    assert max(sizes) <= 4000
+
+
 def test_a_word_past_the_limit_is_refused_and_longer_text_of_words_is_not(sizes, monkeypatch):
     monkeypatch.setattr(windows, "MAX_WINDOW_CHARACTERS", 5000)
     encoder = WindowEncoder(trained("gpt-2"))

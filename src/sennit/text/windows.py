@@ -19,6 +19,7 @@ from sennit.errors import InvalidArgumentError
 
 WINDOW_CHARACTERS = 1 << 13
 MAX_WINDOW_CHARACTERS = 1 << 20  # a window grows until it has seams
+_LARGE_WINDOW_CHARACTERS = 1 << 15
 _MARGIN_CHARACTERS = 64  # beyond the longest added token
 _TOKENS_PER_CUT = 64  # more than cutting a word or an added token in two can add
 
@@ -34,17 +35,28 @@ class _Window:
     def __init__(self, encoding: tokenizers.Encoding, text: str, start: int, *, splits_words: bool) -> None:
         self.text, self.start, self.stop = text, start, start + len(text)
         self.ids: list[int] = encoding.ids
-        self.offsets: list[tuple[int, int]] = encoding.offsets
-        self._words = encoding.word_ids if splits_words else range(len(self.ids))
+        self._encoding, self._splits_words = encoding, splits_words
 
     def seams(self, indices: Iterable[int]) -> Iterator[tuple[int, int]]:
         """For each of these tokens that follows a seam, the seam's place in the whole text, and the index."""
+        word = self._encoding.token_to_word
         for index in indices:
-            end = self.offsets[index - 1][1]
-            is_between_characters = 0 < end <= self.offsets[index][0]
-            is_new_word = self._words[index - 1] != self._words[index]
-            if is_between_characters and is_new_word and not self.text[end - 1].isspace():
+            if self._splits_words and word(index - 1) == word(index):
+                continue
+            end = self._span(index - 1)[1]
+            if 0 < end <= self._span(index)[0] and not self.text[end - 1].isspace():
                 yield self.start + end, index
+
+    def count_by(self, position: int, part: slice) -> int:
+        """How many tokens of `part` end by that character of the whole text."""
+        indices = range(len(self.ids))[part]
+        if not self.start <= position < self.stop:
+            return len(indices) * (position >= self.stop)
+        return sum(self.start + self._span(index)[1] <= position for index in indices)
+
+    def _span(self, index: int) -> tuple[int, int]:
+        """A list of all the spans would take 120 bytes a token. BOS and EOS have none."""
+        return self._encoding.token_to_chars(index) or (0, 0)
 
 
 class WindowEncoder:
@@ -58,10 +70,10 @@ class WindowEncoder:
         if len(text) <= WINDOW_CHARACTERS and not positions:
             return self._ids(text, add_special_tokens=add_special_tokens), []
         ids, counts = [], [0] * len(positions)
-        for window, part in self._parts(text, watch, add_special_tokens=add_special_tokens):
+        for window, part in self._parts(text, watch, add_special_tokens=add_special_tokens, reads_all=True):
             ids += window.ids[part]
             for at, position in enumerate(positions):
-                counts[at] += sum(window.start + end <= position for _, end in window.offsets[part])
+                counts[at] += window.count_by(position, part)
         return ids, counts
 
     def leading(self, text: str, count: int, watch: Watch) -> list[int]:
@@ -75,7 +87,9 @@ class WindowEncoder:
                 break
         return ids
 
-    def _parts(self, text: str, watch: Watch, *, add_special_tokens: bool) -> Iterator[tuple[_Window, slice]]:
+    def _parts(
+        self, text: str, watch: Watch, *, add_special_tokens: bool, reads_all: bool = False
+    ) -> Iterator[tuple[_Window, slice]]:
         """Each window, with the part of its tokens that counts. Only the first and last keep BOS and EOS."""
 
         def read(start: int, stop: int) -> _Window:
@@ -88,6 +102,7 @@ class WindowEncoder:
             return _Window(encoding, piece, start, splits_words=self._splits_words)
 
         window, first, num_given = read(0, WINDOW_CHARACTERS), 0, 0
+        is_count_due = reads_all
         while window.stop < len(text):
             num_tokens = num_given + len(window.ids) - first - _TOKENS_PER_CUT
             watch(num_tokens)
@@ -98,11 +113,16 @@ class WindowEncoder:
                     yield window, slice(first, cut)
                     window, first, num_given = following, resumed, num_given + cut - first
                     continue
-            stop = window.stop + len(window.text)
-            for start in range(window.stop, min(stop, len(text)), WINDOW_CHARACTERS):  # cheaply, at first
-                num_tokens += len(self._ids(text[start : start + WINDOW_CHARACTERS])) - _TOKENS_PER_CUT
+            # What a larger window adds is counted cheaply first, and so is all the rest before a very large one.
+            start, stop = window.start, window.stop + len(window.text)
+            counted_stop = min(stop, len(text))
+            if is_count_due and stop - start > _LARGE_WINDOW_CHARACTERS:
+                counted_stop, is_count_due = len(text), False
+            for at in range(window.stop, counted_stop, WINDOW_CHARACTERS):
+                num_tokens += len(self._ids(text[at : at + WINDOW_CHARACTERS])) - _TOKENS_PER_CUT
                 watch(num_tokens)
-            window = read(window.start, stop)
+            del window  # or both would be in memory
+            window = read(start, stop)
         yield window, slice(first, None)
 
     def _overlap(self, window: _Window, first: int) -> list[tuple[int, int]] | None:
