@@ -107,7 +107,7 @@ def test_fields_without_effect_are_accepted(server):
 
 @pytest.mark.parametrize(
     "data",
-    [b"", b"[]", b'{"prompt": "a"', b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b"[" * 100_000]
+    [b"", b"[]", b'{"prompt": "a"', b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b"[" * 39_000]
     + [b'{"prompt": "a", "top_p": %s}' % number for number in (b"NaN", b"1e999", b"9" * 400)],
     ids=lambda data: repr(data[:30]),
 )

@@ -17,7 +17,7 @@ from sennit.engine.allowance import OverAllowanceError, allowance
 from sennit.errors import PromptTooLongError
 from sennit.server import connections, patience, uploads, wire
 from sennit.server.lanes import Lanes
-from sennit.server.settings import MAX_TEXT_TOKENS, Settings
+from sennit.server.settings import MAX_TEXT_TOKENS, Settings, memory_share
 from sennit.server.wire import ApiError
 from tests.server.harness import CHAT, COMPLETIONS, HELLO, Server, error_of, strict_json, wait_for
 from tests.support import worst
@@ -58,6 +58,12 @@ def test_text_that_need_not_fit_the_context_is_bounded_too(server, path, body):
 
 def test_a_body_of_too_many_values_is_refused_unparsed(server):
     assert "arrays and objects" in error_of(server.post(COMPLETIONS, prompt=[[]] * 140_000), 413)["message"]
+
+
+def test_a_small_model_takes_fewer_arrays_and_objects(server):
+    error_of(server.post(COMPLETIONS, prompt=[[]] * 39_000), 400)
+    assert "39321 arrays" in error_of(server.post(COMPLETIONS, prompt=[[]] * 40_000), 413)["message"]
+    assert [memory_share(mib << 20) for mib in (1, 64, 128, 4096)] == [0.3, 0.5, 1, 1]
 
 
 @pytest.mark.parametrize("ensure_ascii", [True, False])

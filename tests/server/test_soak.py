@@ -233,6 +233,18 @@ PAST_A_LIMIT = {
     ),
     "many values": (COMPLETIONS, lambda _: {"prompt": [[]] * (BODY_CHARACTERS // 4)}),
     "many ids": (COMPLETIONS, lambda _: {"prompt": [300] * 500_000}),
+    # The same kinds, at the most that is parsed for a model this small.
+    "all the text": (COMPLETIONS, lambda _: {"prompt": "🦊".rjust(1_250_000)}),
+    "all the keys": (
+        CHAT,
+        lambda _: {"messages": [HELLO[0] | {f"{key:014}": 1000 for key in range(78_000)}]},
+    ),
+    "all the ids": (COMPLETIONS, lambda _: {"prompt": [300] * 157_000}),
+    "all the choices": (CHAT, lambda _: {"messages": HELLO, "guided_json": {"enum": list(range(157_000))}}),
+    "all the blocks": (
+        MESSAGES,
+        lambda _: {"messages": user([{"type": "text", "text": "a"}] * 39_000), **LONG},
+    ),
     "a deep schema": (
         CHAT,
         lambda i: {"messages": HELLO, "guided_json": worst.chain_of_references(2000 + i)},

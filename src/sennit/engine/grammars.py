@@ -27,8 +27,8 @@ from sennit.text.messages import check_text
 
 MAX_COMPILE_SECONDS = 0.5  # of CPU time, so that a busy machine refuses nothing more
 MAX_COMPILE_BYTES = 64 << 20
-_CACHE_BYTES, _CACHE_ENTRIES = 12 << 20, 64  # a typical schema takes 170 KiB
-_GROWTH_BYTES, _GROWTH_BYTES_PER_TOKEN = 8 << 20, 512  # a larger vocabulary leads to more states
+# For what compiling took, typically 170 KiB, and as much again for growth. More tokens lead to more states.
+_CACHE_BYTES, _CACHE_BYTES_PER_TOKEN, _CACHE_ENTRIES = 4 << 20, 256, 64
 _POLL_SECONDS = 0.02
 _POSITION = re.compile(r"at \d+\(\d+\): ")
 _LISTING = re.compile(r"\n +\d+ \| .*", re.DOTALL)
@@ -48,7 +48,8 @@ class Grammars:
         self._vocabulary: Any = None
         self._special_tokens: dict[int, bytes] = {}
         self._cache: OrderedDict[str, Constraint | _Refusal] = OrderedDict()  # least recently used first
-        self._growth = Growth(_GROWTH_BYTES + _GROWTH_BYTES_PER_TOKEN * vocab_size)
+        self._max_bytes = _CACHE_BYTES + _CACHE_BYTES_PER_TOKEN * vocab_size
+        self._growth = Growth(self._max_bytes)
         self._lock, self._vocabulary_lock = threading.Lock(), threading.Lock()
         self._compiling: WeakValueDictionary[str, Any] = WeakValueDictionary()  # a lock for each grammar
 
@@ -88,7 +89,8 @@ class Grammars:
             cache = self._cache
             cache[grammar] = result
             while len(cache) > 1 and (
-                len(cache) > _CACHE_ENTRIES or sum(each.num_bytes for each in cache.values()) > _CACHE_BYTES
+                len(cache) > _CACHE_ENTRIES
+                or sum(each.num_bytes for each in cache.values()) > self._max_bytes
             ):
                 cache.popitem(last=False)
         return result

@@ -42,7 +42,7 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
     # FastAPI's documentation pages would have the browser fetch scripts from other sites.
     app = FastAPI(title="Sennit", version=__version__, docs_url=None, redoc_url=None)
     app.state.relay = relay
-    app.state.lanes = lanes = Lanes(settings)
+    app.state.lanes = lanes = Lanes(settings, api.memory_share)
 
     def generating(prepare: Callable[[Any], Call]) -> Endpoint:
         async def endpoint(request: Request) -> Response:

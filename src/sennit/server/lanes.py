@@ -36,8 +36,8 @@ class Lanes:
     The later lanes have one thread each, which bounds the memory of all the work under way.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._uploads = Uploads(settings)
+    def __init__(self, settings: Settings, memory_share: float = 1) -> None:
+        self._uploads, self._memory_share = Uploads(settings), memory_share
         self._lanes = (
             _Lane(16 << 10, 64, 0, ThreadPoolExecutor(2, "sennit-light")),
             _Lane(512 << 10, 256, 0.05, ThreadPoolExecutor(1, "sennit-medium")),
@@ -77,7 +77,7 @@ class Lanes:
             allowance.set(Allowance(lane.compile_seconds, lane.max_sequences, abandoned, lane.max_body_bytes))
             try:
                 allowance.get().check()
-                result = work(upload.parse())
+                result = work(upload.parse(self._memory_share))
                 if isinstance(result, Call):
                     result.num_bytes += BYTES_PER_BODY_BYTE * upload.num_bytes
                 return result

@@ -15,10 +15,19 @@ MAX_TEXT_TOKENS = 1 << 17  # of text that needn't fit the context, unless that i
 MAX_REPLY_ENTRIES = 1 << 22  # logprobs and repeated prompt tokens, over all choices
 MAX_INLINE_BYTES = 128 << 20  # of hidden states, before base64
 MAX_STORED_BYTES = 32 << 20  # of the responses that a later request can continue
+_FULL_WEIGHT_BYTES = 128 << 20
 BYTES_PER_BODY_BYTE = 4  # a call keeps its parsed body
 
 STEP_SECONDS = 0.1  # a served engine's max_step_seconds, unless it is given
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
+
+
+def memory_share(weight_bytes: float) -> float:
+    """The part of the limits on parsed bodies and stored responses that holds for a model of this size.
+
+    With the whole of them, clients could take more memory than a tiny model's server has when idle.
+    """
+    return min(max(weight_bytes / _FULL_WEIGHT_BYTES, 0.3), 1)
 
 
 @dataclass(frozen=True, kw_only=True)

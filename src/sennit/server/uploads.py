@@ -33,8 +33,8 @@ class Upload:
         self.file.seek(0)
         return self.file.read()
 
-    def parse(self) -> Any:
-        max_bytes = max(self.max_bytes, Settings.max_body_bytes)
+    def parse(self, memory_share: float = 1) -> Any:
+        max_bytes = int(memory_share * max(self.max_bytes, Settings.max_body_bytes))
         if _check_values(self, max_bytes) > (most := max_bytes // _BYTES_PER_CHARACTER):
             raise PromptTooLongError(
                 f"the body's text is over the limit of {most} characters; shorten it, or raise --max-body-size"
