@@ -43,12 +43,6 @@ def default_threads(root: Path = Path("/")) -> int:
     return max(min(limits), 1)
 
 
-def resident_bytes() -> int:
-    """Of this process."""
-    with open("/proc/self/statm", "rb", buffering=0) as file:
-        return int(file.read(100).split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can still be committed, counting the file cache as free."""
     kibibytes = _field(_read(root / "proc/meminfo"), "MemAvailable")

@@ -3,8 +3,10 @@
 import itertools
 import json
 import random
+import resource
 import subprocess
 import threading
+from functools import partial
 
 import jsonschema
 import llguidance
@@ -15,7 +17,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from sennit import GenerationError, SamplingParams, StructuredOutputsParams
 from sennit.engine import grammars
 from sennit.engine.allowance import AbandonedError, Allowance, allowance
-from sennit.engine.automaton import Automaton
+from sennit.engine.automaton import Growth
 from sennit.engine.forcing import may_force_much
 from sennit.engine.grammars import Grammars
 from sennit.text import Tokenizer
@@ -110,36 +112,59 @@ def test_thousands_of_choices_can_be_met(llm):
     assert all(x.text in choices for x in llm.generate("Go", constrained(n=4, choice=choices))[0].outputs)
 
 
-EVER_NEW_STATES = constrained(400, n=8, regex="[ab]*a[ab]{200}")
+EVER_NEW_STATES = "[ab]*a[ab]{200}"
+
+
+def start_of(llm, regex):
+    return llm.engine.intake.grammars.compile(StructuredOutputsParams(regex=regex), llm.get_tokenizer())
+
+
+def walk(reply, seed, length):
+    rng = random.Random(seed)
+    for _ in range(length):
+        assert {97, 98} <= set(allowed_tokens(reply.allowed()[0])), reply.passed_limit
+        reply.accept(rng.choice([97, 98]))
 
 
 def test_replies_dont_fail_for_the_states_that_others_left_in_a_grammar(open_llm, monkeypatch):
-    expected = [x.text for x in open_llm().generate("Go", EVER_NEW_STATES)[0].outputs]
-    builds, limits = [], llguidance.LLParserLimits
+    monkeypatch.setattr(
+        llguidance, "LLParserLimits", partial(llguidance.LLParserLimits, max_lexer_states=1500)
+    )
+    start = start_of(open_llm(), EVER_NEW_STATES)
+    for seed in range(8):
+        walk(start.copy(), seed, 500)
+    assert start.automaton.generation > 2
 
-    def few_states(**options):
-        builds.append(limits(**options, max_lexer_states=1000))
-        return builds[-1]
 
-    monkeypatch.setattr(llguidance, "LLParserLimits", few_states)
+def test_a_long_reply_survives_the_end_of_its_lexer(open_llm, monkeypatch):
+    monkeypatch.setattr(
+        llguidance, "LLParserLimits", partial(llguidance.LLParserLimits, max_lexer_states=9000)
+    )
+    monkeypatch.setattr(Growth, "resident_bytes", lambda self: 0)
+    start = start_of(open_llm(), EVER_NEW_STATES)
+    walk(start.copy(), 0, 1500)
+    walk(start.copy(), 1, 3500)
+    assert start.automaton.generation == 1
+
+
+def test_the_grammar_that_grew_most_is_dropped_and_its_reply_goes_on(open_llm, monkeypatch):
+    readings = itertools.count(step=1 << 16)
+    monkeypatch.setattr(Growth, "resident_bytes", lambda self: next(readings))
     llm = open_llm()
-    for _ in range(2):
-        assert [x.text for x in llm.generate("Go", EVER_NEW_STATES)[0].outputs] == expected
-    assert len(builds) > 2
+    small, large = start_of(llm, "[ab]*"), start_of(llm, EVER_NEW_STATES)
+    walk(small.copy(), 0, 5)
+    walk(large.copy(), 0, 300)
+    assert (large.automaton.generation, large.automaton.is_built) == (1, False)
+    assert start_of(llm, "[ab]*") is small and start_of(llm, EVER_NEW_STATES) is not large
 
 
-def test_the_grammar_that_grew_most_is_built_anew_and_no_reply_changes(open_llm, monkeypatch, trials):
-    expected = [x.text for x in open_llm().generate("Go", EVER_NEW_STATES)[0].outputs]
-    readings, forgotten, forget = itertools.count(step=1 << 16), [], Automaton.forget
-    monkeypatch.setattr("sennit.engine.constraint.resident_bytes", lambda: next(readings))
-    monkeypatch.setattr(Automaton, "forget", lambda self: (forgotten.append(self), forget(self)))
-    llm, small = open_llm(), constrained(choice=["ok"])
-    llm.generate("Go", small)
-    assert [x.text for x in llm.generate("Go", EVER_NEW_STATES)[0].outputs] == expected
-    assert len(forgotten) > 2 and len(set(forgotten)) == 1
-    del trials[:]
-    llm.generate("Go", small)
-    assert not trials
+def test_a_mask_needs_no_free_descriptor(llm):
+    reply, limits = start_of(llm, "[ab]*").copy(), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        walk(reply, 0, 3)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_a_limit_in_mid_reply_is_reported_as_one(llm, monkeypatch):

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sennit.engine.automaton import Automaton
-from sennit.system import resident_bytes
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+# Only a mask renews the lexer's allowance of work, so a replay computes one now and then.
+_REPLAYED_PER_MASK = 16
 
 
 def is_dead_end(error: str) -> bool:
@@ -24,7 +26,9 @@ class Constraint:
     def __init__(self, automaton: Automaton, num_bytes: int = 0) -> None:
         self.num_bytes = num_bytes  # that compiling took
         self.automaton = automaton
-        self.passed_limit: str | None = None  # which of llguidance's limits ended the reply, if one did
+        self._own: LLMatcher | None = None
+        self._generation = 0  # of the lexer in `_own`
+        self._may_retry = True
         self._tokens: list[int] = []
         self._can_look_ahead = True
 
@@ -37,34 +41,49 @@ class Constraint:
         """Nothing more can follow. After an error no token is allowed, which fails the request."""
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
+    @property
+    def passed_limit(self) -> str | None:
+        """Which of llguidance's limits ended the reply, if one did."""
+        error = self._matcher.get_error()
+        return None if not error or is_dead_end(error) else error.splitlines()[0][:200]
+
     def allowed(self, draft: Sequence[int] = ()) -> NDArray[np.int32]:
         """A row of bits for the tokens that may come next, then one after each drafted token that fits."""
-        before = resident_bytes()  # llguidance doesn't tell its size
+        growth = self.automaton.growth
+        before = growth.resident_bytes()
         rows = self._masks(draft)
-        if "too many states" in self._matcher.get_error():  # they may be those of other replies
-            self.automaton.forget()
+        if self._retire_if_broken() and self._may_retry:  # other replies may have broken it
+            self._own, self._may_retry = None, False
             rows = self._masks(())
-        if (error := self._matcher.get_error()) and not is_dead_end(error):
-            self.passed_limit = error.splitlines()[0][:200]
-        self.automaton.growth.add(self.automaton, resident_bytes() - before)
+            self._retire_if_broken()
+        if self._generation == self.automaton.generation:
+            growth.add(self.automaton, growth.resident_bytes() - before)
         return rows
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._tokens.append(token)
 
-    @property
-    def _matcher(self) -> LLMatcher:
-        if (matcher := self.automaton.matchers.get(self)) is None:
-            matcher = self.automaton.matchers[self] = self.automaton.new_matcher()
-            for token in self._tokens:
-                matcher.consume_token(token)
-        return matcher
+    def _retire_if_broken(self) -> bool:
+        is_broken = "lexer error" in self._matcher.get_error()
+        if is_broken and self._generation == self.automaton.generation:
+            self.automaton.retire()
+        return is_broken
 
     def _masks(self, draft: Sequence[int]) -> NDArray[np.int32]:
         later = self._masks_after(draft) if draft and self._can_look_ahead else []
         # Last, because llguidance keeps its latest mask for reuse, even across a rollback.
         return np.stack([self._mask(), *later])
+
+    @property
+    def _matcher(self) -> LLMatcher:
+        if self._own is None:
+            self._own, self._generation = self.automaton.new_matcher(), self.automaton.generation
+            for index, token in enumerate(self._tokens, 1):
+                if index % _REPLAYED_PER_MASK == 0:
+                    self._own.compute_bitmask()
+                self._own.consume_token(token)
+        return self._own
 
     def _masks_after(self, draft: Sequence[int]) -> list[NDArray[np.int32]]:
         """Goes ahead and rolls back, since a copy of the parser costs as much as the reply is long."""
@@ -76,9 +95,9 @@ class Constraint:
             if not matcher.is_stopped():
                 rows.append(self._mask())
         if matcher.is_error() or not matcher.rollback(num_consumed):
+            self._retire_if_broken()
             # A guess passed a limit, or the grammar has no way back. Replay the reply, and guess no more.
-            del self.automaton.matchers[self]
-            self._can_look_ahead = False
+            self._own, self._can_look_ahead = None, False
             return []
         return rows
 

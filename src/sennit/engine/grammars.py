@@ -49,7 +49,6 @@ class Grammars:
         self._special_tokens: dict[int, bytes] = {}
         self._cache: OrderedDict[str, Constraint | _Refusal] = OrderedDict()  # least recently used first
         self._max_bytes = _CACHE_BYTES + _CACHE_BYTES_PER_TOKEN * vocab_size
-        self._growth = Growth(self._max_bytes)
         self._lock, self._vocabulary_lock = threading.Lock(), threading.Lock()
         self._compiling: WeakValueDictionary[str, Any] = WeakValueDictionary()  # a lock for each grammar
 
@@ -134,6 +133,7 @@ class Grammars:
                 self._special_tokens.setdefault(token, tokens[token])
             for token, spelling in self._special_tokens.items():
                 tokens[token] = spelling
+            self._growth = Growth(self._max_bytes)
             special = self._special_tokens
             speller = Speller(tokenizer, tokens, special)
             self._vocabulary = trial.new_vocabulary(library, tokens, list(special), self._end_tokens, speller)
