@@ -54,6 +54,13 @@ SpanKernels find_tall_kernels(int group, Product product) {
   return find_kernels(Codes::kEight, group, product);
 }
 
+// Tiles that hold their totals have cycles to spare, so a few of them each decode the codes. Zeros cost more
+// than that, and AMX is faster from 9 rows on.
+int choose_packed_rows(const BlockFormat& format, const SpanKernels& packed) {
+  if (!packed.ends_spans) return packed.max_rows;
+  return kHasTiles || format.has_zeros ? 8 : 3 * kHeldRows;
+}
+
 Scaling choose_scaling(const BlockFormat& format) {
   if (format.is_flat()) return Scaling::kFlat;
   return kMayScaleInIntegers && format.sub_scale == SubScale::kInteger ? Scaling::kIntegers
@@ -96,7 +103,8 @@ BlockProduct::BlockProduct(const Matrix& matrix)
       group_(choose_group(format_, product_, scaling_)),
       centre_(choose_centre(format_, product_, scaling_)),
       packed_(find_kernels(codes_, group_, product_)),
-      tall_(find_tall_kernels(group_, product_)) {}
+      tall_(find_tall_kernels(group_, product_)),
+      most_packed_rows_(choose_packed_rows(format_, packed_)) {}
 
 template <int kGroup>
 void BlockProduct::quantize_groups(const float* x, int blocks, Byte* record) const {
@@ -222,10 +230,21 @@ void BlockProduct::add_flat_offsets(const SpanTile& tile, int rows, const Byte* 
   }
 }
 
-// Ends a two-level span: takes the offsets from the tile's sums, adds those to `out`, and clears them.
+void BlockProduct::decode_offsets(const Byte* span, const SpanLayout& layout, uint32_t* sub_offsets,
+                                  float* offsets) const {
+  for (int column = 0; column < kPanel; column += kLanes) {
+    store(offsets + column, -load_scales(ScaleType::kFloat16, span + layout.offsets, column));
+    for (int row = 0; row < kSpanInputs / format_.group / 4; ++row) {
+      const Words words = load<Words>(span + layout.sub_offsets + row * kWordRowBytes + 4 * column);
+      store(sub_offsets + 2 * row * kPanel + column, words & 0x00FF00FF);
+      store(sub_offsets + (2 * row + 1) * kPanel + column, words >> 8 & 0x00FF00FF);
+    }
+  }
+}
+
+// For a tile that doesn't end its span: adds its sums to `out`, and clears them.
 template <int kPairs>
-void BlockProduct::finish_span(const SpanTile& tile, int rows, const Byte* span, const SpanLayout& layout,
-                               float* out) const {
+void BlockProduct::finish_span(const SpanTile& tile, int rows, const Byte* span, float* out) const {
   constexpr int kVectors = kPairs > 4 ? 1 : 2;  // whose pairs and scales fit 16 registers
   const int stride = input_bytes(product_);
   const bool in_integers = kMayScaleInIntegers && scaling_ == Scaling::kIntegers;
@@ -234,28 +253,19 @@ void BlockProduct::finish_span(const SpanTile& tile, int rows, const Byte* span,
     Vec scales[kVectors], offsets[kVectors];
     unroll<kVectors>(SENNIT_UNROLLED(v) {
       const int column = first + v * kLanes;
-      unroll<kPairs>(SENNIT_UNROLLED(pair) {
-        const Byte* words = span + layout.sub_offsets + pair / 2 * kWordRowBytes + 4 * column;
-        pairs[v][pair] = load<Words>(words) >> pair % 2 * 8 & 0x00FF00FF;
-      });
+      unroll<kPairs>(
+          SENNIT_UNROLLED(pair) { pairs[v][pair] = load<Words>(tile.sub_offsets + pair * kPanel + column); });
       scales[v] = in_integers ? load_scales(format_.scale_type, span, column) * format_.unit : Vec{};
-      offsets[v] = kPairs ? -load_scales(ScaleType::kFloat16, span + layout.offsets, column) : Vec{};
+      offsets[v] = kPairs ? load(tile.offsets + column) : Vec{};
     });
     const Byte* x = tile.x;
     float *sums = tile.out + first, *totals = out + first;
     for (int row = 0; row < rows; ++row, x += stride, sums += kPanel, totals += kPanel) {
       const InputHeader& header = *reinterpret_cast<const InputHeader*>(x);
-      const Vec row_scale = splat(header.scales[0]);
-      Ints products[kVectors] = {};
-      unroll<kPairs * kVectors>(SENNIT_UNROLLED(i) {
-        constexpr int pair = i / kVectors, v = i % kVectors;
-        products[v] += multiply_short_pairs(pairs[v][pair], Words{} + header.sum_pairs[pair]);
-      });
       unroll<kVectors>(SENNIT_UNROLLED(v) {
         Vec sum = load(sums + v * kLanes);
         if (in_integers) sum = to_floats((Ints)sum) * scales[v];
-        if (kPairs) sum = fma(to_floats(products[v]), offsets[v], sum);
-        store(totals + v * kLanes, fma(sum, row_scale, load(totals + v * kLanes)));
+        end_span<kPairs>(header, pairs[v], offsets[v], sum, totals + v * kLanes);
         store(sums + v * kLanes, Vec{});
       });
     }
@@ -266,17 +276,21 @@ void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, con
                             float* out) const {
   alignas(kCacheLine) Byte levels[kSpanInputs * kPanel];
   alignas(kCacheLine) float scales[kMaxSpanGroups * kPanel], span_sums[kMaxSpanRows * kPanel];
-  alignas(kCacheLine) uint32_t corrections[kSpanBlocks * kPanel];
+  alignas(kCacheLine) float offsets[kPanel];
+  alignas(kCacheLine) uint32_t corrections[kSpanBlocks * kPanel], sub_offsets[kMaxSpanGroups / 2 * kPanel];
   const BlockFormat& format = format_;
-  const bool unpacks = codes_ != Codes::kEight && rows > packed_.max_rows;
+  const bool is_tall = rows > most_packed_rows_, unpacks = codes_ != Codes::kEight && is_tall;
+  const bool has_sub_offsets = format.has_offsets && !format.is_flat();
   const bool is_corrected =
       format.has_zeros ? !unpacks || product_ == Product::kPairs : centre_ != format.bias;
-  const SpanKernels& kernels = rows > packed_.max_rows ? tall_ : packed_;
+  const SpanKernels& kernels = is_tall ? tall_ : packed_;
   const int num_tiles = ceil_div(rows, kernels.max_rows), height = rows / num_tiles,
             num_taller = rows % num_tiles;
   const int stride = input_bytes(product_), num_blocks = ceil_div(inputs_, kBlockInputs);
   for (int i = 0; i < rows * kPanel; i += kLanes) store(out + i, Vec{});
-  for (int i = 0; i < (height + (num_taller > 0)) * kPanel; i += kLanes) store(span_sums + i, Vec{});
+  const bool adds_to_out = format.is_flat() || kernels.ends_spans;
+  for (int i = 0; !adds_to_out && i < (height + (num_taller > 0)) * kPanel; i += kLanes)
+    store(span_sums + i, Vec{});
   if (is_corrected && !format.has_zeros) decode_zeros(nullptr, kSpanBlocks, corrections);
 
   SpanLayout layout = format.span(kSpanBlocks);
@@ -287,6 +301,8 @@ void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, con
                 .has_starts = start_factor() != 0,
                 .corrections = is_corrected ? corrections : nullptr,
                 .shift = is_corrected ? format.shift : 0,
+                .sub_offsets = has_sub_offsets ? sub_offsets : nullptr,
+                .offsets = offsets,
                 .ahead_bytes = int(ceil_div(layout.bytes, kSpanBlocks * num_tiles)),
                 .fetches_rows = rows > kRowsInFirstCache};
   // Several tiles share the fetching, and all that they fetch must arrive before the first of them needs it.
@@ -297,22 +313,23 @@ void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, con
     if (num_blocks - block < kSpanBlocks) layout = format.span(tile.num_blocks = num_blocks - block);
     decode_scales(span, layout, tile.num_blocks, scales);
     if (is_corrected && format.has_zeros) decode_zeros(span + layout.zeros, tile.num_blocks, corrections);
+    if (has_sub_offsets) decode_offsets(span, layout, sub_offsets, offsets);
     if (unpacks) unpack(span, layout, tile.num_blocks, levels);
     tile.codes = unpacks ? levels : span + layout.codes;
     tile.ahead = span + distance;
     for (int index = 0, row = 0; index < num_tiles; ++index) {
       const int count = height + (index < num_taller);
       tile.x = inputs + row * stride;
-      tile.out = format.is_flat() ? out + row * kPanel : span_sums;
+      tile.out = adds_to_out ? out + row * kPanel : span_sums;
       kernels.by_height[count - 1](tile);
-      if (format.is_flat()) {
-        if (format.has_offsets) add_flat_offsets(tile, count, span + layout.offsets);
+      if (adds_to_out) {
+        if (format.is_flat() && format.has_offsets) add_flat_offsets(tile, count, span + layout.offsets);
       } else if (!format.has_offsets) {
-        finish_span<0>(tile, count, span, layout, out + row * kPanel);
+        finish_span<0>(tile, count, span, out + row * kPanel);
       } else if (format.group == kBlockInputs) {
-        finish_span<4>(tile, count, span, layout, out + row * kPanel);
+        finish_span<4>(tile, count, span, out + row * kPanel);
       } else {
-        finish_span<8>(tile, count, span, layout, out + row * kPanel);
+        finish_span<8>(tile, count, span, out + row * kPanel);
       }
       tile.ahead += tile.num_blocks * tile.ahead_bytes;
       row += count;

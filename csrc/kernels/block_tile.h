@@ -39,11 +39,12 @@ class BlockProduct {
   void quantize_groups(const float* x, int blocks, Byte* record) const;
   void decode_scales(const Byte* span, const SpanLayout& layout, int blocks, float* scales) const;
   void decode_zeros(const Byte* zeros, int blocks, uint32_t* corrections) const;
+  void decode_offsets(const Byte* span, const SpanLayout& layout, uint32_t* sub_offsets,
+                      float* offsets) const;
   void unpack(const Byte* span, const SpanLayout& layout, int blocks, Byte* levels) const;
   void add_flat_offsets(const SpanTile& tile, int rows, const Byte* offsets) const;
   template <int kPairs>
-  void finish_span(const SpanTile& tile, int rows, const Byte* span, const SpanLayout& layout,
-                   float* out) const;
+  void finish_span(const SpanTile& tile, int rows, const Byte* span, float* out) const;
 
   const BlockFormat& format_;
   int inputs_;
@@ -52,7 +53,8 @@ class BlockProduct {
   Scaling scaling_;
   int group_;                  // the inputs that a tile sums before it scales
   int centre_;                 // the level that the integer sums take for zero
-  SpanKernels packed_, tall_;  // the latter are for more rows than the former take, and read bytes
+  SpanKernels packed_, tall_;  // the latter are for more than `most_packed_rows_`, and read bytes
+  int most_packed_rows_;
 };
 
 }  // namespace sennit::SENNIT_ISA

@@ -5,18 +5,19 @@ namespace sennit::SENNIT_ISA {
 namespace {
 
 // With more rows than this, unpacking the codes once costs less than decoding them in each tile.
-constexpr int kPackedRows = kLanes == 16 ? 8 : 4;
+constexpr bool kHolds = holds_totals(Product::kBytes);
+constexpr int kPackedRows = kHolds ? kHeldRows : 4, kTallRows = kHolds ? kHeldRows : kVectorRows;
 
 template <Product kProduct>
 SpanKernels find(Codes codes, int group) {
   const bool is_whole = group == kBlockInputs;
   if (codes == Codes::kEight) {
-    return is_whole ? span_kernels<Codes::kEight, 32, kProduct, kVectorRows>()
-                    : span_kernels<Codes::kEight, 16, kProduct, kVectorRows>();
+    return is_whole ? span_kernels<Codes::kEight, 32, kProduct, kTallRows>()
+                    : span_kernels<Codes::kEight, 16, kProduct, kTallRows>();
   }
   if (codes == Codes::kTable) {
     return is_whole ? span_kernels<Codes::kTable, 32, kProduct, kPackedRows>()
-                    : span_kernels<Codes::kTable, 16, kProduct, 2>();
+                    : span_kernels<Codes::kTable, 16, kProduct, kHolds ? kHeldRows : 2>();
   }
   if (codes == Codes::kFour) return span_kernels<Codes::kFour, 32, kProduct, kPackedRows>();
   if (codes == Codes::kFive) return span_kernels<Codes::kFive, 32, kProduct, kPackedRows>();

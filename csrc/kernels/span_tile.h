@@ -21,6 +21,11 @@ enum class Scaling { kFlat, kFloats, kIntegers };
 
 // With AVX-512, Intel's cores multiply 32-bit integers at half the rate of floats.
 inline constexpr bool kMayScaleInIntegers = kLanes < 16;
+// With AVX-512 and VNNI a tile's totals stay in registers: 12 sums + 12 totals + 2 weights + 1 broadcast.
+// That is a third faster on Zen 5 than 12 rows whose totals are in memory. Such a tile also ends a two-level
+// span itself.
+constexpr bool holds_totals(Product product) { return kLanes == 16 && product == Product::kBytes; }
+inline constexpr int kHeldRows = 6;
 // AMX's tile registers have this many rows, and no tile of vectors has more.
 inline constexpr int kMaxSpanRows = 16;
 
@@ -49,6 +54,10 @@ struct SpanTile {
   // corrections are in the upper half of their words.
   const uint32_t* corrections;
   int shift;
+  // Optional, for two levels: [groups / 2][kPanel] pairs of sub-offsets, and [kPanel] factors for their
+  // products.
+  const uint32_t* sub_offsets;
+  const float* offsets;
   float* out;  // [rows][kPanel], which it adds to
   const Byte* ahead;
   int ahead_bytes;    // to prefetch with each block
@@ -134,9 +143,10 @@ SENNIT_INLINE void sum_group(const Byte* x, const Byte* codes, Words table, Ints
 template <int kFirstStep, int kSteps, int kRows, int kVectors>
 SENNIT_INLINE void sum_group_by_matrices(const Byte* x, const Byte* codes, Ints (&sums)[kRows][kVectors]);
 
-// The totals live in `out`, which leaves all accumulators to the group's sums.
+// Unless they are `held`, the totals live in `out`, which leaves all accumulators to the group's sums.
 template <Product kProduct, bool kMayBeFlat, int kRows, int kVectors>
-SENNIT_INLINE void add_group(const SpanTile& tile, int group, int column, Ints (&sums)[kRows][kVectors]) {
+SENNIT_INLINE void add_group(const SpanTile& tile, int group, int column, Ints (&sums)[kRows][kVectors],
+                             Vec (*held)[kVectors] = nullptr) {
   const auto header = [&](int r) __attribute__((always_inline)) {
     return reinterpret_cast<const InputHeader*>(tile.x + r * input_bytes(kProduct));
   };
@@ -184,7 +194,8 @@ SENNIT_INLINE void add_group(const SpanTile& tile, int group, int column, Ints (
       const Vec scales = load(tile.scales + first + v * kLanes);
       unroll<kRows>(SENNIT_UNROLLED(r) {
         float* total = out + r * kPanel + v * kLanes;
-        store(total, fma(to_floats(sums[r][v]), scale_of(scales, r), load(total)));
+        const Vec sum = fma(to_floats(sums[r][v]), scale_of(scales, r), held ? held[r][v] : load(total));
+        held ? void(held[r][v] = sum) : store(total, sum);
       });
     });
   };
@@ -196,12 +207,40 @@ SENNIT_INLINE void add_group(const SpanTile& tile, int group, int column, Ints (
   }
 }
 
-// A tile of packed codes is alone on its panel, so it fetches a whole block: the codes, and two lines of
+// Ends a two-level span for one vector of one row: takes the offsets from its sum, and adds that to `total`.
+template <int kPairs>
+SENNIT_INLINE void end_span(const InputHeader& header, const Words* sub_offsets, Vec offsets, Vec sum,
+                            float* total) {
+  if constexpr (kPairs > 0) {
+    Ints products{};
+    unroll<kPairs>(SENNIT_UNROLLED(pair) {
+      products += multiply_short_pairs(sub_offsets[pair], Words{} + header.sum_pairs[pair]);
+    });
+    sum = fma(to_floats(products), offsets, sum);
+  }
+  store(total, fma(sum, splat(header.scales[0]), load(total)));
+}
+
+template <int kPairs, int kRows, int kVectors>
+SENNIT_INLINE void end_held_span(const SpanTile& tile, const Vec (&held)[kRows][kVectors]) {
+  unroll<kVectors>(SENNIT_UNROLLED(v) {
+    Words pairs[kPairs + 1];
+    unroll<kPairs>(
+        SENNIT_UNROLLED(pair) { pairs[pair] = load<Words>(tile.sub_offsets + pair * kPanel + v * kLanes); });
+    const Vec offsets = kPairs ? load(tile.offsets + v * kLanes) : Vec{};
+    unroll<kRows>(SENNIT_UNROLLED(r) {
+      const auto* header = reinterpret_cast<const InputHeader*>(tile.x + r * input_bytes(Product::kBytes));
+      end_span<kPairs>(*header, pairs, offsets, held[r][v], tile.out + r * kPanel + v * kLanes);
+    });
+  });
+}
+
+// A tile of packed codes that is alone on its panel fetches a whole block: the codes, and two lines of
 // scales.
-template <Codes kCodes>
+template <Codes kCodes, bool kMayShare = false>
 SENNIT_INLINE void prefetch_block(const SpanTile& tile, int block) {
   const Byte* ahead = tile.ahead + block * tile.ahead_bytes;
-  if constexpr (kCodes == Codes::kEight) {
+  if constexpr (kCodes == Codes::kEight || kMayShare) {
     for (int offset = 0; offset < tile.ahead_bytes; offset += kCacheLine)
       __builtin_prefetch(ahead + offset, 0, 2);
   } else {
@@ -217,8 +256,17 @@ void multiply_span(const SpanTile& given) {
   const SpanTile tile = given;
   const Words table = kCodes == Codes::kTable ? load_table(tile.table) : Words{};
   const Byte* codes = tile.codes;
+  constexpr bool kHolds = holds_totals(kProduct);
+  const bool is_flat = kGroup == kBlockInputs && tile.scaling == Scaling::kFlat;
+  Vec held[kRows][kVectors];
+  const auto for_held = [&](auto body) __attribute__((always_inline)) {
+    unroll<kHolds * kRows * kVectors>(
+        SENNIT_UNROLLED(i) { body(held[i / kVectors][i % kVectors], tile.out + i * kLanes); });
+  };
+  for_held([&](Vec& total, float* out)
+               __attribute__((always_inline)) { total = is_flat ? load(out) : Vec{}; });
   for (int block = 0; block < tile.num_blocks; ++block, codes += bits_of(kCodes) * kWordRowBytes) {
-    prefetch_block<kCodes>(tile, block);
+    prefetch_block<kCodes, kHolds && (kRows > 2)>(tile, block);
     if (kCodes == Codes::kEight && kRows > 4 && tile.fetches_rows) {
       constexpr int kBytes = kRows * input_bytes(kProduct);
       unroll<ceil_div(kBytes / kSpanBlocks, kCacheLine)>(SENNIT_UNROLLED(line) {
@@ -241,9 +289,15 @@ void multiply_span(const SpanTile& given) {
         } else {
           sum_group<kCodes, kProduct, part * kSteps, kSteps>(x, codes + 4 * column, table, sums);
         }
-        add_group<kProduct, kGroup == kBlockInputs>(tile, group, column, sums);
+        add_group<kProduct, kGroup == kBlockInputs>(tile, group, column, sums, kHolds ? held : nullptr);
       });
     }
+  }
+  if constexpr (kHolds) {
+    static_assert(kRows <= kHeldRows && kVectors * kLanes == kPanel);
+    if (is_flat)
+      return for_held([](Vec total, float* out) __attribute__((always_inline)) { store(out, total); });
+    tile.sub_offsets ? end_held_span<kSpanInputs / kGroup / 2>(tile, held) : end_held_span<0>(tile, held);
   }
 }
 
@@ -251,13 +305,14 @@ void multiply_span(const SpanTile& given) {
 struct SpanKernels {
   const SpanKernel* by_height = nullptr;
   int max_rows = 0;
+  bool ends_spans = false;
 };
 
 template <Codes kCodes, int kGroup, Product kProduct, int kMaxRows>
 SpanKernels span_kernels() {
   return []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
     static constexpr SpanKernel kKernels[] = {multiply_span<kCodes, kGroup, kProduct, kIndex + 1>...};
-    return SpanKernels{kKernels, kMaxRows};
+    return SpanKernels{kKernels, kMaxRows, holds_totals(kProduct)};
   }(std::make_integer_sequence<int, kMaxRows>{});
 }
 
