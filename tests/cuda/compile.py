@@ -1,6 +1,7 @@
 """Compiles launches for a GPU that isn't there: `python -m tests.cuda.compile 80`. Prints each kernel's name."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -29,6 +30,17 @@ def compile_call(call, capability):
     bound = create_function_from_signature(kernel.signature, kernel.params, backend)(**arguments)
     options, signature, constants, attributes = kernel._pack_args(backend, arguments, *bound)
     return triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__)
+
+
+def lines_that_load(code):
+    """The lines of source behind the loads in one of Triton's forms of a kernel."""
+    places = dict(re.findall(r"^(#loc\d*) = (.*)", code, re.MULTILINE))
+
+    def spelled(text):
+        return re.sub(r"#loc\d*", lambda name: spelled(places[name[0]]), text)
+
+    loads = re.findall(r"(?:tt\.load|async_copy_global_to_local) .* (loc\(.*)", code)
+    return {line for load in loads for line in re.findall(r'"[^"]+":\d+', spelled(load))}
 
 
 def model_calls(config):
@@ -64,7 +76,11 @@ def main(capability):
             if call.kernel.__name__ not in names or call.label in ("experts", "mamba scan"):
                 calls.append(call)
     for call in (*calls, *op_calls()):
-        assert compile_call(call, capability).metadata.shared <= SHARED_BYTES[capability], call.label
+        kernel = compile_call(call, capability)
+        assert kernel.metadata.shared <= SHARED_BYTES[capability], call.label
+        # The interpreter can't show that a pass for the GPU took a live value for dead.
+        lost = lines_that_load(kernel.asm["ttir"]) - lines_that_load(kernel.asm["ttgir"])
+        assert not lost, f"{call.label} lost the loads at {sorted(lost)}"
         print(call.kernel.__name__)
 
 

@@ -158,10 +158,12 @@ def scan(
     shift = (
         tl.load(dt_bias + head * KEY_DIM + depth, has_depth, 0.0) if PER_CHANNEL else tl.load(dt_bias + head)
     )
-    done, stop = num_rows * 0, tl.load(table + 1, num_stores > 0, num_rows)
-    slot = tl.load(table + 2, num_stores > 0, -1)
     wait(OVERLAP)
     for store in range(num_stores + 1):
+        # Read anew each time: Triton 3.6 drops a carried value that only bounds an inner loop.
+        done = tl.load(table + 2 * store - 1, store > 0, 0)
+        stop = tl.load(table + 2 * store + 1, store < num_stores, num_rows)
+        slot = tl.load(table + 2 * store + 2, store < num_stores, -1)
         for offset in tl.range(done, stop, num_stages=STAGES):
             row = first_row + offset
             query = load_floats(queries + row * queries_stride + key_columns, has_depth)
@@ -182,9 +184,6 @@ def scan(
             tl.store(out + row * out_stride + columns, result, has_channel)
         if slot >= 0:
             tl.store(cells + slot.to(tl.int64) * states_stride, state, has_cell)
-        done = stop
-        stop = tl.load(table + 3 + 2 * store, store + 1 < num_stores, num_rows)
-        slot = tl.load(table + 4 + 2 * store, store + 1 < num_stores, -1)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "num_chunks"])
