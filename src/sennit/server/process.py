@@ -116,8 +116,8 @@ class Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_SWEEP == 0:
             self._sweeper.sweep(self.server_state.connections, time.monotonic())
-            if self._app is not None:
-                heap.trim()
+        if self._app is not None:
+            heap.trim()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -15,6 +15,7 @@ from sennit.engine.outputs import Delta, RequestOutput
 from sennit.server.call import Call
 from sennit.server.hidden import remove_files
 from sennit.server.metrics import Metrics
+from sennit.server.settings import memory_share
 from sennit.server.wire import ApiError
 
 # Unfinished calls may hold this much, plus half the size of the weights.
@@ -50,7 +51,8 @@ class Relay:
     def __init__(self, engine: Engine, max_sequences: int, metrics: Metrics) -> None:
         self._engine, self._max_sequences, self._metrics = engine, max_sequences, metrics
         self._num_sequences = self._num_bytes = 0
-        self._max_bytes = _QUEUE_BYTES + int(engine.token_cost(1).weight_bytes) // 2
+        weight_bytes = engine.token_cost(1).weight_bytes
+        self._max_bytes = int(memory_share(weight_bytes) * _QUEUE_BYTES + weight_bytes / 2)
         self._constraints: Counter[Constraint] = Counter()  # calls share them, and each is counted once
         self._tickets: set[Ticket] = set()
         self._deferred: deque[Ticket] = deque()  # not yet in the engine, for lack of room for their replies

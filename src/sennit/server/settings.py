@@ -23,7 +23,7 @@ LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
 def memory_share(weight_bytes: float) -> float:
-    """The part of the limits on parsed bodies and stored responses that holds for a model of this size.
+    """The part of the limits on parsed bodies, the queue and stored responses that holds for this model.
 
     With the whole of them, clients could take more memory than a tiny model's server has when idle.
     """
