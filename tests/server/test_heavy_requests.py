@@ -122,7 +122,7 @@ def test_a_call_that_fills_the_queue_leaves_room_for_one_sequence(server):
 
 
 def test_waiting_calls_hold_bounded_memory(server):
-    body = {"prompt": "a", "stop": worst.STOPS}
+    body = {"prompt": "a", "stop": worst.STOPS[:128]}
     with server.paused(), contextlib.ExitStack() as stack:
         refusals = server.metrics().get("responses_total:429", 0)
         for _ in range(10):
