@@ -275,6 +275,7 @@ struct Probe {
 // are exact either way, so this doesn't make another instruction set.
 bool has_byte_dot(int vector_bytes);
 bool has_byte_matrices();  // likewise, Arm's i8mm
+bool is_intel();
 
 struct Kernels {
   const char* name;

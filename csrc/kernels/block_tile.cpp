@@ -5,11 +5,10 @@
 namespace sennit::SENNIT_ISA {
 namespace {
 
-// How far the tiles prefetch ahead of themselves: enough to cover the latency of memory.
-constexpr int64_t kStreamAhead = 256 * kLanes;
-
 // The activations of about this many rows stay in L1 from one panel to the next.
 constexpr int kRowsInFirstCache = 16;
+// With more rows, arithmetic hides the reading of the weights.
+constexpr int kMaxMemoryBoundRows = 32;
 
 Codes codes_of(const BlockFormat& format) {
   if (format.has_table) return Codes::kTable;
@@ -304,9 +303,10 @@ void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, con
                 .sub_offsets = has_sub_offsets ? sub_offsets : nullptr,
                 .offsets = offsets,
                 .ahead_bytes = int(ceil_div(layout.bytes, kSpanBlocks * num_tiles)),
+                .interleaves = rows <= kMaxMemoryBoundRows && interleaves_pages(),
                 .fetches_rows = rows > kRowsInFirstCache};
   // Several tiles share the fetching, and all that they fetch must arrive before the first of them needs it.
-  const int64_t distance = num_tiles == 1 && !unpacks ? kStreamAhead : layout.bytes + kStreamAhead;
+  const int64_t distance = stream_ahead(tile.interleaves) + (num_tiles == 1 && !unpacks ? 0 : layout.bytes);
   const Byte *span = panel, *inputs = x.data + int64_t{first_row} * stride;
   for (int block = 0; block < num_blocks;
        block += kSpanBlocks, span += layout.bytes, inputs += x.rows * stride) {

@@ -3,14 +3,13 @@
 #include "kernels/block_tile.h"
 #include "kernels/kernels.h"
 #include "kernels/panel.h"
+#include "kernels/stream.h"
 
 namespace sennit::SENNIT_ISA {
 namespace {
 
 // A block of activations stays in L2 while the panels stream past it.
 constexpr int64_t kBlockBytes = 384 << 10;
-// How far a lone tile prefetches ahead of itself: enough to cover the latency of memory.
-constexpr int64_t kStreamAhead = 256 * kLanes;
 
 // A panel's sums for a block of rows stay in the first levels of cache while its spans go by.
 constexpr int64_t kMaxQuantizedRows = round_up(128, kTileRows);
@@ -107,7 +106,8 @@ int count_stretches(const Matrix& matrix) {
   return is_narrow ? ceil_div(matrix.depth, kStretchInputs) : 1;
 }
 
-// Sums `depth` inputs from `first_input` on, for some rows of a block.
+// Sums `depth` inputs from `first_input` on, for some rows of a block. It prefetches `ahead` bytes further on
+// than a lone stream would.
 void multiply_depth(const Linear& op, const Block& block, int panel_index, int first_row, int rows,
                     int first_input, int depth, int64_t ahead, int slowdown, float* sums,
                     bool continues = false) {
@@ -116,15 +116,18 @@ void multiply_depth(const Linear& op, const Block& block, int panel_index, int f
       matrix.panel(block.group, panel_index) + int64_t{first_input} * kPanel * size_of(matrix.dtype);
   const Byte* x = op.x.row(block.first_row + first_row) +
                   (int64_t{block.group} * op.x_step + first_input) * size_of(op.x.dtype);
+  const bool interleaves = !kHasTiles && block.num_rows <= 2 * kMaxInterleavingRows &&
+                           rows <= kMaxInterleavingRows && interleaves_pages();
   multiply(matrix.dtype, rows, kPanel,
-           {x, op.x.stride, sums, kPanel, &panel, 1, 0, depth, depth, &panel, ahead, slowdown, continues});
+           {x, op.x.stride, sums, kPanel, &panel, 1, 0, depth, depth, &panel,
+            ahead + stream_ahead(interleaves), slowdown, continues, interleaves});
 }
 
 void multiply_stretch(const Linear& op, const Block& block, int panel, int first_row, int rows, int stretch,
                       float* sums) {
   const int first_input = stretch * kStretchInputs,
             depth = least(kStretchInputs, op.matrix.depth - first_input);
-  multiply_depth(op, block, panel, first_row, rows, first_input, depth, kStreamAhead, 1, sums);
+  multiply_depth(op, block, panel, first_row, rows, first_input, depth, 0, 1, sums);
 }
 
 void add_sums(float* sums, const float* more, int rows) {
@@ -141,7 +144,7 @@ void multiply_sliced(const Linear& op, const Block& block, int panel) {
   for (int input = 0; input < op.matrix.depth; input += slice_inputs) {
     const int depth = least(slice_inputs, op.matrix.depth - input);
     for_tiles(block.num_rows, [&](int tile, int num_tiles, int first, int rows) {
-      const int64_t ahead = kSliceBytes + kStreamAhead + depth * input_bytes * tile / num_tiles;
+      const int64_t ahead = kSliceBytes + depth * input_bytes * tile / num_tiles;
       multiply_depth(op, block, panel, first, rows, input, depth, ahead, num_tiles, sums + first * kPanel,
                      input > 0);
     });
@@ -159,7 +162,7 @@ void multiply_floats(const Linear& op, const Block& block, int panel) {
   alignas(kCacheLine) float sums[kTileRows * kPanel], more[kTileRows * kPanel];
   for_tiles(block.num_rows, [&](int tile, int num_tiles, int first, int rows) {
     target.prefetch(first, rows);
-    const int64_t ahead = num_tiles == 1 ? kStreamAhead : bytes + bytes * tile / num_tiles;
+    const int64_t ahead = num_tiles == 1 ? 0 : bytes + bytes * tile / num_tiles;
     multiply_depth(op, block, panel, first, rows, 0, stretches > 1 ? kStretchInputs : op.matrix.depth, ahead,
                    num_tiles, sums);
     for (int stretch = 1; stretch < stretches; ++stretch) {

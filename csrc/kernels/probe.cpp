@@ -1,5 +1,6 @@
 // Measures the machine's limits with the instructions that the tiles use.
 #include "kernels/kernels.h"
+#include "kernels/stream.h"
 
 namespace sennit::SENNIT_ISA {
 namespace {
@@ -34,10 +35,16 @@ void run(const Probe& op, const Step&, Team& team) {
   team.share(op.memory.rows, [&](int64_t row, Scratch scratch) {
     const Byte* bytes = op.memory.row(row);
     Words seen{};
-    for (int64_t line = 0; line + kCacheLine <= op.memory.columns; line += kCacheLine) {
-      __builtin_prefetch(bytes + line + 4096, 0, 2);
-      unroll<kCacheLine / sizeof(Vec)>(
-          SENNIT_UNROLLED(i) { seen |= load<Words>(bytes + line + i * sizeof(Vec)); });
+    const bool interleaves = interleaves_pages();
+    for (int64_t at = 0; at + kBytesPerRequest <= op.memory.columns; at += kBytesPerRequest) {
+      if (interleaves) {
+        __builtin_prefetch(interleaved(bytes + at + kWindowBytes), 0, 2);
+      } else {
+        __builtin_prefetch(bytes + at + kSmallPageBytes, 0, 2);
+        __builtin_prefetch(bytes + at + kSmallPageBytes + kCacheLine, 0, 2);
+      }
+      unroll<kBytesPerRequest / sizeof(Vec)>(
+          SENNIT_UNROLLED(i) { seen |= load<Words>(bytes + at + i * sizeof(Vec)); });
     }
     store(scratch.take<Vec>(1), seen);
   });

@@ -7,6 +7,7 @@
 #include <bit>
 
 #include "core/block_format.h"
+#include "kernels/stream.h"
 #include "kernels/tile.h"
 
 namespace sennit::SENNIT_ISA {
@@ -61,6 +62,7 @@ struct SpanTile {
   float* out;  // [rows][kPanel], which it adds to
   const Byte* ahead;
   int ahead_bytes;    // to prefetch with each block
+  bool interleaves;   // those requests
   bool fetches_rows;  // those of the next tile, which follow its own
 };
 using SpanKernel = void (*)(const SpanTile&);
@@ -240,6 +242,7 @@ SENNIT_INLINE void end_held_span(const SpanTile& tile, const Vec (&held)[kRows][
 template <Codes kCodes, bool kMayShare = false>
 SENNIT_INLINE void prefetch_block(const SpanTile& tile, int block) {
   const Byte* ahead = tile.ahead + block * tile.ahead_bytes;
+  if (kMayInterleave && tile.interleaves) return prefetch_interleaved(ahead, tile.ahead_bytes);
   if constexpr (kCodes == Codes::kEight || kMayShare) {
     for (int offset = 0; offset < tile.ahead_bytes; offset += kCacheLine)
       __builtin_prefetch(ahead + offset, 0, 2);

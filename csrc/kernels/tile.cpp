@@ -1,5 +1,7 @@
 #include "kernels/tile.h"
 
+#include "kernels/stream.h"
+
 namespace sennit::SENNIT_ISA {
 namespace {
 
@@ -60,13 +62,22 @@ void multiply_rows(const Tile& tile) {
       const int64_t steps = ceil_div(depth, kInputsPerStep);
       const Byte* const end = weights + steps * kStepBytes;
       const Byte* ahead = tile.ahead[block] + tile.ahead_offset + pass * steps * ahead_step;
-      do {
-        unroll<ceil_div(kStepBytes / kPasses, kCacheLine)>(
-            SENNIT_UNROLLED(line) { __builtin_prefetch(ahead + line * kCacheLine, 0, 2); });
-        accumulate<kWeights>(x, weights, sums);
-        ahead += ahead_step;
-        x.advance(kInputsPerStep * size_of(input_dtype(kWeights)));
-      } while ((weights += kStepBytes) != end);
+      const auto add_steps = [&](auto prefetch) __attribute__((always_inline)) {
+        do {
+          prefetch();
+          accumulate<kWeights>(x, weights, sums);
+          ahead += ahead_step;
+          x.advance(kInputsPerStep * size_of(input_dtype(kWeights)));
+        } while ((weights += kStepBytes) != end);
+      };
+      if (kMayInterleave && kColumns == kPanel && kRows <= kMaxInterleavingRows && tile.interleaves) {
+        add_steps([&]() __attribute__((always_inline)) { __builtin_prefetch(interleaved(ahead), 0, 2); });
+      } else {
+        add_steps([&]() __attribute__((always_inline)) {
+          unroll<ceil_div(kStepBytes / kPasses, kCacheLine)>(
+              SENNIT_UNROLLED(line) { __builtin_prefetch(ahead + line * kCacheLine, 0, 2); });
+        });
+      }
     }
     unroll<kRows * kVectors>(SENNIT_UNROLLED(i) {
       store(out + i / kVectors * out_stride + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);

@@ -12,6 +12,7 @@ namespace sennit::SENNIT_ISA {
 inline constexpr bool kHasTiles = SENNIT_TILES;
 inline constexpr int kVectorRows = kAccumulators / 2;
 inline constexpr int kTileRows = kHasTiles ? 32 : kVectorRows;
+inline constexpr int kMaxInterleavingRows = 8;  // a taller tile has no cycles to spare for the addresses
 inline constexpr int kBf16DepthMultiple = kHasTiles ? 32 : 2;
 
 struct Tile {
@@ -33,7 +34,8 @@ struct Tile {
   int64_t ahead_offset;
   int ahead_slowdown;
 
-  bool continues = false;  // the sums start from `out`. Not with kHasTiles.
+  bool continues = false;    // the sums start from `out`. Not with kHasTiles.
+  bool interleaves = false;  // its requests, as stream.h describes. Only up to kMaxInterleavingRows.
 };
 
 // `columns` is kPanel or kHalfPanel, and rows is at most kTileRows.

@@ -71,7 +71,7 @@ void add_native(KernelList& found) {
   found.push_back(&avx512::kKernels);
   if (!__builtin_cpu_supports("avx512bf16") || !has_byte_dot(64)) return;
   // On Intel's cores the bf16 dot product has half the peak of fp32 arithmetic.
-  found.insert(found.end() - bool(__builtin_cpu_is("intel")), &avx512_bf16::kKernels);
+  found.insert(found.end() - is_intel(), &avx512_bf16::kKernels);
   if (can_use_amx()) found.push_back(&amx::kKernels);
 #endif
 }
@@ -114,6 +114,14 @@ void add_native(KernelList&) {}
 bool has_byte_dot(int vector_bytes) {
   static const bool in_widest = detect_byte_dot(64), in_others = detect_byte_dot(32);
   return vector_bytes == 64 ? in_widest : in_others;
+}
+
+bool is_intel() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
 }
 
 bool has_byte_matrices() {
