@@ -131,48 +131,31 @@ def test_replies_dont_fail_for_the_states_that_others_left_in_a_grammar(open_llm
         llguidance, "LLParserLimits", partial(llguidance.LLParserLimits, max_lexer_states=1500)
     )
     start = start_of(open_llm(), EVER_NEW_STATES)
-    lexers = set()
     for seed in range(8):
         walk(start.copy(), seed, 500)
-        lexers.add(start.automaton.lexer)
-    assert len(lexers) > 3
+    assert start.automaton.generation > 2
 
 
 def test_a_long_reply_survives_the_end_of_its_lexer(open_llm, monkeypatch):
     monkeypatch.setattr(
         llguidance, "LLParserLimits", partial(llguidance.LLParserLimits, max_lexer_states=9000)
     )
-    monkeypatch.setattr(Growth, "touched_bytes", lambda self: 0)
+    monkeypatch.setattr(Growth, "resident_bytes", lambda self: 0)
     start = start_of(open_llm(), EVER_NEW_STATES)
     walk(start.copy(), 0, 1500)
-    first = start.automaton.lexer
     walk(start.copy(), 1, 3500)
-    assert first.start is None and start.automaton.is_built
+    assert start.automaton.generation == 1
 
 
 def test_the_grammar_that_grew_most_is_dropped_and_its_reply_goes_on(open_llm, monkeypatch):
-    readings = itertools.count(step=1 << 15)
-    monkeypatch.setattr(Growth, "touched_bytes", lambda self: next(readings))
+    readings = itertools.count(step=1 << 16)
+    monkeypatch.setattr(Growth, "resident_bytes", lambda self: next(readings))
     llm = open_llm()
     small, large = start_of(llm, "[ab]*"), start_of(llm, EVER_NEW_STATES)
     walk(small.copy(), 0, 5)
     walk(large.copy(), 0, 300)
-    assert not large.automaton.is_built
+    assert (large.automaton.generation, large.automaton.is_built) == (1, False)
     assert start_of(llm, "[ab]*") is small and start_of(llm, EVER_NEW_STATES) is not large
-
-
-def test_beyond_the_bound_on_all_growth_only_the_largest_grammar_fails(open_llm, monkeypatch):
-    readings = itertools.count(step=1 << 16)
-    monkeypatch.setattr(Growth, "touched_bytes", lambda self: next(readings))
-    llm = open_llm()
-    for _ in range(3):  # what finished replies grew by doesn't count
-        llm.generate(["Go"] * 3, constrained(50, regex="[ab]{50}"))
-    with pytest.raises(GenerationError, match=r"passed a limit \(the grammars in use grew by over 17 MiB"):
-        llm.generate("Go", constrained(240, n=2, regex="[ab]{240}"))
-    small, large = start_of(llm, "[ab]*").copy(), start_of(llm, EVER_NEW_STATES).copy()
-    walk(large, 0, 200)
-    walk(small, 0, 100)
-    assert not large.allowed().any() and "17 MiB" in large.passed_limit
 
 
 def test_a_mask_needs_no_free_descriptor(llm):
@@ -318,7 +301,7 @@ def test_drafts_get_the_masks_of_plain_steps_without_copying_the_parser(
         plain.accept(tokens[-1])
 
     drafting, copies, num_rows = start.copy(), [], 0
-    monkeypatch.setattr(start.automaton.lexer, "start", Watched(start.automaton.lexer.start, copies))
+    monkeypatch.setattr(start.automaton, "_start", Watched(start.automaton._start, copies))
     for index, token in enumerate(tokens):
         drafting.allowed([rng.choice(allowed_tokens(masks[index])), rng.choice(tokens)])
         rows = drafting.allowed(tokens[index : index + 3]).tolist()

@@ -1,4 +1,4 @@
-"""A compiled grammar, and bounds on how much all of them grow.
+"""A compiled grammar, and a bound on how much of their growth all of them keep.
 
 llguidance's copies of a matcher share one lexer, which keeps every state that a mask has visited. Left alone, it
 takes hundreds of megabytes, and once it passes a limit it fails every reply for good.
@@ -6,28 +6,13 @@ takes hundreds of megabytes, and once it passes a limit it fails every reply for
 
 from __future__ import annotations
 
-import resource
+import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import TYPE_CHECKING
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, finalize
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
-
-
-@dataclass(eq=False)
-class Lexer:
-    """Stands for the lexer that some replies share."""
-
-    start: LLMatcher | None  # never advanced; None once later replies get another lexer
-    replies: WeakSet[object] = field(default_factory=WeakSet)
-    num_bytes: int = 0  # that it has grown by
-    is_too_large: bool = False  # which fails its replies
-
-    def retire(self) -> None:
-        self.start = None
 
 
 class Automaton:
@@ -35,49 +20,43 @@ class Automaton:
 
     def __init__(self, start: LLMatcher, build: Callable[[], LLMatcher], growth: Growth) -> None:
         self.growth = growth
-        self.lexer = Lexer(start)
+        self.generation = 0  # of its lexer
+        self._start: LLMatcher | None = start  # never advanced
         self._build = build
 
     @property
     def is_built(self) -> bool:
-        return self.lexer.start is not None
+        return self._start is not None
 
     def new_matcher(self) -> LLMatcher:
-        start = self.lexer.start
-        if start is None:
-            self.lexer = Lexer(start := self._build())
-        return start.deep_copy()
+        if self._start is None:
+            self._start = self._build()
+        return self._start.deep_copy()
+
+    def retire(self) -> None:
+        """Later replies get a new lexer. This one is freed with the last reply that has it."""
+        self._start = None
+        self.generation += 1
+        self.growth.num_bytes.pop(self, None)
 
 
 class Growth:
-    """The largest lexer is retired beyond `kept_bytes` in all, and fails its replies beyond `max_bytes`."""
+    """Beyond `max_bytes` in all, the lexer that has grown most is retired."""
 
-    def __init__(self, kept_bytes: int, max_bytes: int) -> None:
-        self.max_bytes, self._kept_bytes = max_bytes, kept_bytes
-        self._lexers: WeakSet[Lexer] = WeakSet()
+    def __init__(self, max_bytes: int) -> None:
+        self.num_bytes: WeakKeyDictionary[Automaton, int] = WeakKeyDictionary()
+        self._max_bytes = max_bytes
+        self._statm = os.open("/proc/self/statm", os.O_RDONLY)  # kept, since descriptors may run out later
+        finalize(self, os.close, self._statm)
 
-    def touched_bytes(self) -> int:
-        """New pages of this thread, since llguidance doesn't tell a lexer's size and other threads allocate too."""
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt * resource.getpagesize()
+    def resident_bytes(self) -> int:
+        """Of the process, because llguidance doesn't tell a lexer's size."""
+        return int(os.pread(self._statm, 100, 0).split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
-    def add(self, lexer: Lexer, num_bytes: int) -> None:
+    def add(self, automaton: Automaton, num_bytes: int) -> None:
         if num_bytes <= 0:
             return
-        lexer.num_bytes += num_bytes
-        self._lexers.add(lexer)
-        kept = [each for each in self._lexers if each.start is not None]
-        if largest := _largest_beyond(self._kept_bytes, kept):
-            largest.retire()
-        living = [
-            each
-            for each in self._lexers
-            if each.start is not None or (each.replies and not each.is_too_large)
-        ]
-        if largest := _largest_beyond(self.max_bytes, living):
-            largest.retire()
-            largest.is_too_large = True
-
-
-def _largest_beyond(max_bytes: int, lexers: list[Lexer]) -> Lexer | None:
-    size = attrgetter("num_bytes")
-    return max(lexers, key=size) if sum(map(size, lexers)) > max_bytes else None
+        grown = self.num_bytes
+        grown[automaton] = grown.get(automaton, 0) + num_bytes
+        if sum(grown.values()) > self._max_bytes:
+            max(grown.items(), key=lambda item: item[1])[0].retire()

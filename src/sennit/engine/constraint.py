@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from sennit.engine.automaton import Automaton, Lexer
+from sennit.engine.automaton import Automaton
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 # Only a mask renews the lexer's allowance of work, so a replay computes one now and then.
 _REPLAYED_PER_MASK = 16
-_PASSING_COPIES = 8  # of a mask, which may touch new pages but are freed again
 
 
 def is_dead_end(error: str) -> bool:
@@ -28,7 +27,7 @@ class Constraint:
         self.num_bytes = num_bytes  # that compiling took
         self.automaton = automaton
         self._own: LLMatcher | None = None
-        self._lexer = Lexer(None)  # that of `_own`
+        self._generation = 0  # of the lexer in `_own`
         self._may_retry = True
         self._tokens: list[int] = []
         self._can_look_ahead = True
@@ -45,25 +44,20 @@ class Constraint:
     @property
     def passed_limit(self) -> str | None:
         """Which of llguidance's limits ended the reply, if one did."""
-        if self._lexer.is_too_large:
-            return (
-                f"the grammars in use grew by over {self.automaton.growth.max_bytes >> 20} MiB, this one most"
-            )
         error = self._matcher.get_error()
         return None if not error or is_dead_end(error) else error.splitlines()[0][:200]
 
     def allowed(self, draft: Sequence[int] = ()) -> NDArray[np.int32]:
         """A row of bits for the tokens that may come next, then one after each drafted token that fits."""
         growth = self.automaton.growth
-        if self._lexer.is_too_large:
-            return np.zeros_like(self._mask())[None]
-        before = growth.touched_bytes()
+        before = growth.resident_bytes()
         rows = self._masks(draft)
         if self._retire_if_broken() and self._may_retry:  # other replies may have broken it
             self._own, self._may_retry = None, False
             rows = self._masks(())
             self._retire_if_broken()
-        growth.add(self._lexer, growth.touched_bytes() - before - _PASSING_COPIES * rows.nbytes)
+        if self._generation == self.automaton.generation:
+            growth.add(self.automaton, growth.resident_bytes() - before)
         return rows
 
     def accept(self, token: int) -> None:
@@ -72,8 +66,8 @@ class Constraint:
 
     def _retire_if_broken(self) -> bool:
         is_broken = "lexer error" in self._matcher.get_error()
-        if is_broken:
-            self._lexer.retire()
+        if is_broken and self._generation == self.automaton.generation:
+            self.automaton.retire()
         return is_broken
 
     def _masks(self, draft: Sequence[int]) -> NDArray[np.int32]:
@@ -84,9 +78,7 @@ class Constraint:
     @property
     def _matcher(self) -> LLMatcher:
         if self._own is None:
-            self._lexer.replies.discard(self)
-            self._own, self._lexer = self.automaton.new_matcher(), self.automaton.lexer
-            self._lexer.replies.add(self)
+            self._own, self._generation = self.automaton.new_matcher(), self.automaton.generation
             for index, token in enumerate(self._tokens, 1):
                 if index % _REPLAYED_PER_MASK == 0:
                     self._own.compute_bitmask()

@@ -120,7 +120,6 @@ class EngineCore:
             if sequence.output.finish_reason is None or sequence.lease is not None:
                 sequence.output.finish_reason = sequence.output.finish_reason or "abort"
                 self.scheduler.finish(sequence)
-            sequence.constraint = None
         request.fail(error)
 
     def step(self, max_tokens: int | None = None) -> None:

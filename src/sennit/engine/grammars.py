@@ -29,7 +29,6 @@ MAX_COMPILE_SECONDS = 0.5  # of CPU time, so that a busy machine refuses nothing
 MAX_COMPILE_BYTES = 64 << 20
 # For what compiling took, typically 170 KiB, and as much again for growth. More tokens lead to more states.
 _CACHE_BYTES, _CACHE_BYTES_PER_TOKEN, _CACHE_ENTRIES = 4 << 20, 256, 64
-_GROWTH_BYTES, _GROWTH_BYTES_PER_TOKEN = 16 << 20, 4096  # with that of the replies under way
 _POLL_SECONDS = 0.02
 _POSITION = re.compile(r"at \d+\(\d+\): ")
 _LISTING = re.compile(r"\n +\d+ \| .*", re.DOTALL)
@@ -134,7 +133,7 @@ class Grammars:
                 self._special_tokens.setdefault(token, tokens[token])
             for token, spelling in self._special_tokens.items():
                 tokens[token] = spelling
-            self._growth = Growth(self._max_bytes, _GROWTH_BYTES + _GROWTH_BYTES_PER_TOKEN * self._vocab_size)
+            self._growth = Growth(self._max_bytes)
             special = self._special_tokens
             speller = Speller(tokenizer, tokens, special)
             self._vocabulary = trial.new_vocabulary(library, tokens, list(special), self._end_tokens, speller)
