@@ -15,6 +15,10 @@ class BeforeNorm(ops.Op):
     linear: ops.Linear
     norm: ops.Norm
 
+    @property
+    def label(self) -> str:
+        return self.linear.label
+
 
 @dataclass(frozen=True, eq=False)
 class AfterNorm(ops.Op):
@@ -23,11 +27,19 @@ class AfterNorm(ops.Op):
     linear: ops.Linear
     source: BeforeNorm
 
+    @property
+    def label(self) -> str:
+        return self.linear.label
+
 
 @dataclass(frozen=True, eq=False)
 class GatedAttention(ops.Op):
     attention: ops.Attention
     gate: ops.Map
+
+    @property
+    def label(self) -> str:
+        return self.attention.label
 
 
 def buffers(op: ops.Op) -> Iterator[tuple[str, Buffer]]:

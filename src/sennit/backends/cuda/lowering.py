@@ -20,22 +20,18 @@ _MAX_NORM_WIDTH = 1 << 16
 
 
 def lower(builder: Builder, part: Sequence[ops.Op]) -> None:
-    for index, op in enumerate(part):
-        if (matmul := _matmul_of(op)) is None:
-            _lower(builder, op)
-        else:
-            upcoming = next(filter(None, map(_matmul_of, part[index + 1 :])), None)
-            lower_linear(builder, matmul, op, upcoming)
-
-
-def _matmul_of(op: ops.Op) -> ops.Linear | None:
-    return op.linear if isinstance(op, BeforeNorm | AfterNorm) else op if isinstance(op, ops.Linear) else None
+    for op in part:
+        _lower(builder, op)
 
 
 def _lower(builder: Builder, op: ops.Op) -> None:
-    builder.label = op.attention.label if isinstance(op, GatedAttention) else op.label
+    builder.label = op.label
     add_rowwise = builder.add_rowwise
     match op:
+        case ops.Linear():
+            lower_linear(builder, op, op)
+        case BeforeNorm() | AfterNorm():
+            lower_linear(builder, op.linear, op)
         case ops.Embed():
             table = op.table.packed.tensor[0, :, 0]
             add_rowwise(

@@ -40,11 +40,7 @@ def _folded_norm(builder: Builder, fused: ops.Op) -> dict[str, Any]:
     }
 
 
-def _prefetched_bytes(op: ops.Linear | None, limit: int) -> int:
-    return 0 if op is None or op.matrix.groups > 1 else min(op.matrix.num_bytes, limit)
-
-
-def lower_linear(builder: Builder, op: ops.Linear, fused: ops.Op, upcoming: ops.Linear | None) -> None:
+def lower_linear(builder: Builder, op: ops.Linear, fused: ops.Op) -> None:
     matrix, tile = op.matrix, tiles.linear_tile(op.matrix)
     choices = cdiv(op.out.storage.rows, builder.max_rows)
 
@@ -54,7 +50,6 @@ def lower_linear(builder: Builder, op: ops.Linear, fused: ops.Op, upcoming: ops.
         num_sorted = shape.rows * choices  # each group that has rows may end in a partial tile
         return min(num_sorted, matrix.groups + num_sorted // tile.rows), _count_tiles(matrix)
 
-    builder.label = op.label
     builder.add(
         linear.linear,
         grid,
@@ -63,12 +58,10 @@ def lower_linear(builder: Builder, op: ops.Linear, fused: ops.Op, upcoming: ops.
         out=op.out,
         bias=op.bias,
         offsets=op.offsets,
-        upcoming=None if upcoming is None else upcoming.matrix.packed.tensor,
         scale=float(op.scale),
         x_step=op.x_step,
         out_step=op.out_step,
-        UPCOMING_BYTES=_prefetched_bytes(upcoming, tiles.UPCOMING_PREFETCH_BYTES),
-        OWN_BYTES=_prefetched_bytes(op, tiles.OWN_PREFETCH_BYTES),
+        PREFETCH_BYTES=0 if matrix.groups > 1 else min(matrix.num_bytes, tiles.PREFETCH_BYTES),
         GROUPS=matrix.groups,
         OUTPUTS=matrix.outputs,
         HALVES=1 + matrix.gated,

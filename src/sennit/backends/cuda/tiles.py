@@ -19,22 +19,21 @@ class LinearTile(NamedTuple):
 
 # By the least number of rows of weights. A narrow matrix splits its inputs among warps to fill the device.
 LINEAR_TILES = {
-    32768: LinearTile(32, 128, 64, 1, 4, 4),
+    32768: LinearTile(32, 64, 128, 1, 4, 3),
     4096: LinearTile(32, 64, 128, 1, 4, 4),
     0: LinearTile(16, 16, 128, 4, 4, 3),
 }
 FLOAT32_TILE = LinearTile(16, 16, 16, 4, 4, 2)
 # The interpreter's time goes by the number of programs.
 _INTERPRETED_TILES = LinearTile(32, 256, 64, 1, 4, 1), LinearTile(32, 128, 32, 2, 4, 1)
-# A matmul asks L2 for its own weights while it waits, and for the next one's while it works, up to these sizes.
-OWN_PREFETCH_BYTES = 20 << 20
-UPCOMING_PREFETCH_BYTES = 0
+# A matmul asks L2 for up to this much of its weights while it waits for the kernel before it.
+PREFETCH_BYTES = 20 << 20
 
 ROW_BLOCK = 1024
 NORM_BLOCK = 512
 CONVOLUTION_BLOCK = 256
 VOCABULARY_BLOCK = 2048
-SCAN_CELLS, SCAN_WARPS, SCAN_STAGES = 1024, 1, 3
+SCAN_CELLS, SCAN_WARPS, SCAN_STAGES = 1024, 1, 1
 ATTENTION_QUERIES, ATTENTION_WARPS, ATTENTION_STAGES = 16, 4, 2
 
 

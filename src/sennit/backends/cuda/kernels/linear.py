@@ -94,14 +94,12 @@ def linear(
     weighted: tensor,
     weighted_stride: int,
     squares: tensor,
-    upcoming: tensor,  # the weights that the next matmul reads
     num_rows: int,
     scale: float,
     epsilon: float,
     x_step: int,
     out_step: int,
-    UPCOMING_BYTES: constexpr,
-    OWN_BYTES: constexpr,
+    PREFETCH_BYTES: constexpr,
     X_TILES: constexpr,
     GROUPS: constexpr,
     OUTPUTS: constexpr,
@@ -119,19 +117,15 @@ def linear(
     OVERLAP: constexpr,
 ) -> None:
     """A program takes `ROWS` rows by `WIDTH` rows of weights. The grid is (row tiles, weight tiles, groups)."""
-    start_next(OVERLAP)
     row_tile, tile, group = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     NUM_TILES: constexpr = (OUTPUTS * HALVES + WIDTH - 1) // WIDTH
-    if OVERLAP and OWN_BYTES:
+    if OVERLAP and PREFETCH_BYTES:
         own: constexpr = WIDTH * PADDED_INPUTS * weights.dtype.element_ty.primitive_bitwidth // 8
-        _prefetch(
-            weights, tile * own, tl.where(row_tile == 0, tl.minimum((tile + 1) * own, OWN_BYTES), 0), THREADS
-        )
+        stop = tl.where(row_tile == 0, tl.minimum((tile + 1) * own, PREFETCH_BYTES), 0)
+        _prefetch(weights, tile * own, stop, THREADS)
     wait(OVERLAP)
-    if OVERLAP and UPCOMING_BYTES:
-        share: constexpr = (UPCOMING_BYTES // NUM_TILES + _PIECE_BYTES - 1) // _PIECE_BYTES * _PIECE_BYTES
-        stop = tl.where(row_tile + group == 0, tl.minimum((tile + 1) * share, UPCOMING_BYTES), 0)
-        _prefetch(upcoming, tile * share, stop, THREADS)
+    # Any sooner, and several matmuls would start at once and crowd onto the same multiprocessors.
+    start_next(OVERLAP)
     first_row, end_row = row_tile * ROWS, num_rows
     if offsets is not None:
         group, first_row, end_row = _find_run(offsets, row_tile, GROUPS, ROWS)
