@@ -18,6 +18,7 @@ class Holding(ABC):
 
     # Rows that stay for good are shared page by page. Any other state resumes only from a snapshot.
     needs_snapshot = False
+    __slots__ = ("copy", "num_sent", "pool", "table")
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
@@ -70,6 +71,8 @@ class Holding(ABC):
 
 
 class Pages(Holding):
+    __slots__ = ("_borrowed", "_num_dropped")
+
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
         self._borrowed: int | None = None  # a shared page that the next token falls into

@@ -201,19 +201,19 @@ class EngineCore:
     def _commit(self, chunks: list[Chunk], result: StepResult) -> None:
         """Outputs first, since a stop may cut a draft short; then the cache; then whoever is done."""
         self._native_seconds += result.seconds
-        accepted: list[tuple[Chunk, int]] = []
+        accepted: list[int] = []  # by chunk
         endings: list[tuple[Sequence, BaseException | None]] = []
         first_output = 0
         for chunk in chunks:
             num_accepted, error = self._deliver(chunk, result, first_output)
             first_output += len(chunk.scored) + chunk.samples + len(chunk.draft)
-            accepted.append((chunk, num_accepted))
+            accepted.append(num_accepted)
             if error is not None or chunk.sequence.output.finish_reason is not None:
                 endings.append((chunk.sequence, error))
 
-        if self._acceptance is not None and any(count for _, count in accepted):
-            self._native_seconds += self._acceptance.run(build_acceptance(accepted)).seconds
-        for chunk, num_accepted in accepted:
+        if self._acceptance is not None and any(accepted):
+            self._native_seconds += self._acceptance.run(build_acceptance(chunks, accepted)).seconds
+        for chunk, num_accepted in zip(chunks, accepted, strict=True):
             if chunk.sequence.stream is not None:
                 chunk.sequence.stream.send_rows(chunk.lease, chunk.end + num_accepted)
             self.scheduler.commit(chunk, num_accepted)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import secrets
 import time
@@ -82,6 +81,14 @@ class Request:
     cache_key: CacheKey  # once a scheduler has it
     share: Share  # likewise
 
+    # A step finds the CPU's caches cold, and slots save a miss for each object.
+    __slots__ = (
+        "__weakref__", "_sequences", "cache_key", "constraint", "future", "generates", "last_tap",
+        "max_chunk_tokens", "max_length", "num_accepted_tokens", "num_cached_tokens",
+        "num_drafted_tokens", "num_prompt_tokens", "num_unfinished", "on_delta", "output", "params",
+        "prompt", "seed", "share", "stop_tokens", "stops", "streams", "taps", "tokenizer",
+    )  # fmt: skip
+
     def __init__(
         self,
         prompt: Prompt,
@@ -118,6 +125,7 @@ class Request:
         self.streams: list[RowStream] = []  # by sample, once an engine has it
         self.future: Future[RequestOutput] = Future()
         self.num_unfinished = params.n
+        self._sequences: list[Sequence] | None = None
         self.output = RequestOutput(
             request_id=str(next(_serial)),
             prompt=prompt.text,
@@ -130,10 +138,12 @@ class Request:
             prompt_logprobs=None if params.prompt_logprobs is None else [None],
         )
 
-    @functools.cached_property
+    @property
     def sequences(self) -> list[Sequence]:
         """Made at first use. They point back here, and that cycle would keep a refused request in memory."""
-        return [Sequence(self, index) for index in range(self.params.n)]
+        if self._sequences is None:
+            self._sequences = [Sequence(self, index) for index in range(self.params.n)]
+        return self._sequences
 
     def key_under(self, provenance: Provenance, *, is_shared: bool) -> CacheKey:
         """Unless it `is_shared` with other requests, only its own samples can find what it caches."""
@@ -165,12 +175,12 @@ class Request:
             output.hidden_states = stream.result
         self.output.finished = True
         self.output.metrics.finished_time = time.perf_counter()
-        self.sequences = []  # they point back here, and a cycle would keep them until a collection
+        self._sequences = []  # they point back here, and a cycle would keep them until a collection
         self.future.set_result(self.output)
 
     def fail(self, error: BaseException | None) -> None:
         """Without an error, the future is cancelled."""
-        self.num_unfinished, self.sequences = 0, []
+        self.num_unfinished, self._sequences = 0, []
         for stream in self.streams:
             stream.abort()
         if error is None:
@@ -186,6 +196,12 @@ class Sequence:
     but time. While it generates, its last token has not yet been through the model.
     """
 
+    __slots__ = (
+        "__weakref__", "_detokenizer", "_num_undecoded", "_pieces", "_stops", "constraint",
+        "has_started", "index", "lease", "needs_empty_cache", "output", "request", "seat", "stalled_at",
+        "stream", "tokens",
+    )  # fmt: skip
+
     def __init__(self, request: Request, index: int) -> None:
         params = request.params
         self.request = request
@@ -200,7 +216,7 @@ class Sequence:
         self.stalled_at = -1  # the position at which it last ran out of memory with nothing else running
         self.needs_empty_cache = False  # that happened twice with no gain, so it starts over and runs alone
         self._pieces: list[str] = []
-        self._undecoded: list[int] = []
+        self._num_undecoded = 0  # of the latest tokens
         self._detokenizer = (
             None
             if request.tokenizer is None
@@ -259,8 +275,8 @@ class Sequence:
 
     def append(self, token: int, logprobs: LogprobRow | None) -> None:
         """Add a sampled token. Sets `output.finish_reason` if it is the last."""
-        request, output, detokenizer = self.request, self.output, self._detokenizer
-        if request.output.metrics.first_token_time is None:
+        request, output = self.request, self.output
+        if not output.token_ids and request.output.metrics.first_token_time is None:
             request.output.metrics.first_token_time = time.perf_counter()
         self.tokens.append(token)
         output.token_ids.append(token)
@@ -269,10 +285,9 @@ class Sequence:
         if self.constraint is not None:
             self.constraint.accept(token)
         is_stop_token = token in request.stop_tokens
-        if detokenizer is not None and (not is_stop_token or request.params.include_stop_str_in_output):
-            self._undecoded.append(token)
+        self._num_undecoded += 1
         is_watched = request.on_delta is not None or self._stops is not None
-        text = self._detokenize() if is_watched or len(self._undecoded) >= _DECODED_TOGETHER else ""
+        text = self._detokenize() if is_watched or self._num_undecoded >= _DECODED_TOGETHER else ""
         reason = None
         if self._stops is not None and self._stops.found is not None:
             reason = "stop"
@@ -303,13 +318,13 @@ class Sequence:
 
     def _detokenize(self) -> str:
         """The text that the tokens since the last call make safe to show."""
-        text = ""
-        if self._detokenizer is not None:
-            for token in self._undecoded:
-                piece = self._detokenizer.push(token)
-                if self._stops is not None:
-                    may_stop = len(self.output.token_ids) > self.request.params.min_tokens
-                    piece = self._stops.push(token, piece, may_stop=may_stop)
-                text += piece
-            self._undecoded.clear()
-        return text
+        request, detokenizer, stops = self.request, self._detokenizer, self._stops
+        tokens, self._num_undecoded = self.tokens[len(self.tokens) - self._num_undecoded :], 0
+        if tokens and tokens[-1] in request.stop_tokens and not request.params.include_stop_str_in_output:
+            tokens.pop()
+        if detokenizer is None:
+            return ""
+        if stops is None:
+            return detokenizer.extend(tokens)
+        may_stop = len(self.output.token_ids) > request.params.min_tokens
+        return "".join(stops.push(token, detokenizer.push(token), may_stop=may_stop) for token in tokens)

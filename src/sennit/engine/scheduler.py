@@ -47,10 +47,12 @@ def _count_tokens(chunks: list[Chunk]) -> int:
 
 
 def _chunk(sequence: Sequence, lease: Lease, end: int, *, is_first: bool) -> Chunk:
-    request, unscored = sequence.request, sequence.first_unscored
+    request, start = sequence.request, lease.num_computed
+    unscored = sequence.first_unscored if start < request.num_prompt_tokens else None
     scored = _NO_POSITIONS if unscored is None else range(unscored, min(end, request.num_prompt_tokens - 1))
     samples = request.generates and end == len(sequence.tokens)
-    return Chunk(sequence, lease, sequence.seat, is_first, lease.num_computed, end, scored, samples)
+    fields = sequence, lease, sequence.seat, is_first, start, end, scored, samples, (), None
+    return tuple.__new__(Chunk, fields)  # in half the constructor's time
 
 
 def _reusable(sequence: Sequence) -> int:
@@ -121,7 +123,7 @@ class Scheduler:
         chunks: list[Chunk] = []
         prefills: list[Sequence] = []
         for sequence, lease in self.running.copy().items():
-            if sequence.lease is None or sequence.is_held:
+            if sequence.lease is None or (sequence.stream is not None and sequence.is_held):
                 continue
             length = len(sequence.tokens)
             if length > lease.num_computed + 1:
@@ -367,10 +369,9 @@ class Scheduler:
         """Whether a running sequence is about to compute more of this one's prefix, so that it should wait."""
         request, tokens = sequence.request, sequence.tokens
         for other, lease in self.running.items():
-            if (
-                lease.num_computed >= other.request.num_prompt_tokens
-                or other.request.cache_key != request.cache_key
-            ):
+            if lease.num_computed >= other.request.num_prompt_tokens or other.tokens[0] != tokens[0]:
+                continue
+            if other.request.cache_key != request.cache_key:
                 continue
             needed = max(num_cached + _least_gain(sequence, other), lease.num_computed + 1)
             if needed <= limit and not other.is_held and tokens[:needed] == other.tokens[:needed]:

@@ -18,13 +18,13 @@ def build_step(chunks: Sequence[Chunk], feed_track: int | None = None) -> StepIn
     """On `feed_track`, every sequence stores rows for a draft head."""
     step = StepInput.empty(_last_tap(chunks))
     for index, chunk in enumerate(chunks):
-        sequence, lease, seat = chunk.sequence, chunk.lease, chunk.seat
-        if chunk.is_first:
+        sequence, lease, seat, is_first, start, end, scored, samples, draft, allowed = chunk
+        if is_first:
             step.arrivals[seat] = sequence.sampler()
-        tokens = sequence.tokens[chunk.start : chunk.end]
-        if chunk.draft:
-            tokens += chunk.draft
-        first_row = step.add_sequence(seat, tokens, chunk.start)
+        tokens = sequence.tokens[start:end]
+        if draft:
+            tokens += draft
+        first_row = step.add_sequence(seat, tokens, start)
         for track, holding in lease.holdings.items():
             if holding.num_sent < len(holding.table):
                 step.add_table_change(seat, track, holding.num_sent, holding.table[holding.num_sent :])
@@ -34,7 +34,10 @@ def build_step(chunks: Sequence[Chunk], feed_track: int | None = None) -> StepIn
             step.taps.extend((index, track))
         if feed_track is not None:
             step.taps.extend((index, feed_track))
-        _add_outputs(step, chunk, first_row)
+        if scored or draft or allowed is not None:
+            _add_outputs(step, chunk, first_row)
+        elif samples:
+            step.add_output(first_row + len(tokens) - 1, NO_TOKEN, sequence.request.params.logprobs)
     return step
 
 
@@ -79,11 +82,11 @@ def count_gained(chunk: Chunk, result: StepResult, first_output: int) -> tuple[i
     return (count + 1 if status is OK else count), status
 
 
-def build_acceptance(accepted: Sequence[tuple[Chunk, int]]) -> StepInput:
+def build_acceptance(chunks: Sequence[Chunk], accepted: Sequence[int]) -> StepInput:
     """The acceptance program's step, which brings recurrent state past each chunk's accepted tokens."""
     step = StepInput.empty()
     journal_row = 0
-    for chunk, count in accepted:
+    for chunk, count in zip(chunks, accepted, strict=True):
         if count:
             tables = {
                 track: holding.acceptance_table(count) for track, holding in chunk.lease.holdings.items()

@@ -86,6 +86,8 @@ class EngineThread:
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(command(core))
-            except Exception as error:
+            except BaseException as error:
                 future.set_exception(error)
+                if not isinstance(error, Exception):
+                    raise
         return True

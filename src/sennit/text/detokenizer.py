@@ -1,7 +1,7 @@
 """Turning tokens into text as they are generated."""
 
 from codecs import utf_8_decode
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from sennit.text.tokenizer import Tokenizer
 
@@ -25,10 +25,14 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         """Add a token and return the characters that it completes."""
-        is_skipped = self._skip_special_tokens and self._tokenizer.is_special(token_id)
-        if is_skipped and token_id not in self._kept_tokens:
-            return ""
-        data = self._partial_character + self._tokenizer.token_bytes(token_id)
+        return self.extend((token_id,))
+
+    def extend(self, token_ids: Iterable[int]) -> str:
+        tokenizer, data = self._tokenizer, self._partial_character
+        for token_id in token_ids:
+            is_skipped = self._skip_special_tokens and tokenizer.is_special(token_id)
+            if not is_skipped or token_id in self._kept_tokens:
+                data += tokenizer.token_bytes(token_id)
         if self._strip_space and data:
             data, self._strip_space = data.removeprefix(b" "), False
         new, num_used = utf_8_decode(data, "replace", False)
