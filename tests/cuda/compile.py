@@ -21,7 +21,8 @@ from sennit.options import EngineOptions
 from sennit.program.recorder import Recorder
 from tests.support.families import COMMON, FAMILIES
 
-SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+# Code for sm_80 also runs on sm_86 and sm_89, which have this much.
+SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
 
 
 def compile_call(call, capability):
@@ -62,7 +63,7 @@ def op_calls():
 
 
 def pretend(capability):
-    Device.open = lambda name: Device(torch.device("meta"), name, overlaps=capability >= 90)
+    Device.open = lambda name: Device(torch.device("meta"), name, capability >= 90, SHARED_BYTES[capability])
 
 
 def main(capability):

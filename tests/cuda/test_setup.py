@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from sennit.backends.cuda.device import Device
 from sennit.errors import InvalidArgumentError
 from tests.support.checkpoints import checkpoint
 
@@ -51,3 +53,17 @@ def test_a_missing_gpu_or_extra_is_reported(setup, advice):
 def test_what_a_gpu_lacks_is_refused_by_name(open_llm, options, reason):
     with pytest.raises(InvalidArgumentError, match=reason):
         open_llm(device="cuda", **options)
+
+
+@pytest.mark.parametrize("dimensions", [4, 2])
+def test_memory_that_runs_out_while_loading_is_reported(open_llm, monkeypatch, dimensions):
+    zeros = Device.zeros
+
+    def run_out(device, *shape, **options):
+        if len(shape) == dimensions:  # 4 for a matrix, and 2 for a buffer
+            raise torch.OutOfMemoryError
+        return zeros(device, *shape, **options)
+
+    monkeypatch.setattr(Device, "zeros", run_out)
+    with pytest.raises(InvalidArgumentError, match="the GPU lacks the memory for the weights and a step"):
+        open_llm(device="cuda")

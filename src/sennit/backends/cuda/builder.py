@@ -26,7 +26,7 @@ class Builder:
         self, memory: Memory, pools: Sequence[CudaPoolMemory], step: torch.Tensor, max_rows: int
     ) -> None:
         self.launches: list[Launch] = []
-        self.max_rows = max_rows
+        self.max_rows, self.device = max_rows, memory.device
         self.label = ""  # of the launches that are added next
         self.tap_ends: dict[int, int] = {}  # by track: the launches that it takes to store its rows
         self._is_needed: Callable[[Shape], bool] = _always
@@ -36,7 +36,7 @@ class Builder:
     def add(self, kernel: Kernel, grid: Callable[[Shape], tuple[int, ...]], **values: Any) -> None:
         """Fills in the step's tables, the strides and whether kernels overlap, if the kernel takes them."""
         arguments = {name: self._lower(value) for name, value in values.items()}
-        implied = {"step": self._step, "OVERLAP": self._memory.device.overlaps}
+        implied = {"step": self._step, "OVERLAP": self.device.overlaps}
         for name in parameters(kernel):
             if name in implied:
                 arguments[name] = implied[name]
@@ -72,7 +72,7 @@ class Builder:
     def scratch(self, name: str, width: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """Contiguous rows, which all who ask for the same ones share."""
         if (key := (name, width, dtype)) not in self._scratch:
-            self._scratch[key] = self._memory.device.zeros(self.max_rows, width, dtype=dtype)
+            self._scratch[key] = self.device.zeros(self.max_rows, width, dtype=dtype)
         return self._scratch[key]
 
     def _lower(self, value: object) -> Any:

@@ -22,6 +22,7 @@ class Device:
     place: torch.device  # of tensors
     name: str
     overlaps: bool  # a kernel can start before the one ahead of it ends
+    shared_bytes: int = 99 << 10  # that one program may use
 
     @property
     def is_real(self) -> bool:
@@ -44,7 +45,8 @@ class Device:
         if capability < _OLDEST:
             raise _refuse(name, f"a {model} is too old; use a GPU of compute capability 8.0 or later")
         described = f"{model}, Triton {triton.__version__}"
-        return cls(torch.device("cuda", index), described, overlaps=capability >= _FIRST_OVERLAPPING)
+        shared_bytes = torch.cuda.get_device_properties(index).shared_memory_per_block_optin
+        return cls(torch.device("cuda", index), described, capability >= _FIRST_OVERLAPPING, shared_bytes)
 
     @contextmanager
     def current(self) -> Iterator[None]:

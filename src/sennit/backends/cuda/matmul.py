@@ -76,5 +76,7 @@ def lower_linear(builder: Builder, op: ops.Linear, fused: ops.Op) -> None:
         SPLITS=tile.splits,
         THREADS=32 * tile.warps,
         num_warps=tile.warps,
-        num_stages=tile.stages,
+        num_stages=tile.stages_within(
+            builder.device.shared_bytes, TORCH_TYPES[matrix.dtype].itemsize, TORCH_TYPES[op.x.dtype].itemsize
+        ),
     )

@@ -14,20 +14,24 @@ class LinearTile(NamedTuple):
     depth: int
     splits: int
     warps: int
-    stages: int
+    stages: int  # at most. They only say how far ahead a tile loads, and leave its sums alone.
+
+    def stages_within(self, shared_bytes: int, weight_size: int, x_size: int) -> int:
+        stage_bytes = self.splits * self.depth * (self.width * weight_size + self.rows * x_size)
+        return min(self.stages, shared_bytes // stage_bytes)
 
 
 # By the least number of rows of weights. A narrow matrix splits its inputs among warps to fill the device.
 LINEAR_TILES = {
     32768: LinearTile(32, 64, 128, 1, 4, 3),
-    4096: LinearTile(32, 64, 128, 1, 4, 4),
-    0: LinearTile(16, 16, 128, 4, 4, 3),
+    4096: LinearTile(32, 64, 128, 1, 4, 5),
+    0: LinearTile(16, 16, 128, 4, 4, 5),
 }
 FLOAT32_TILE = LinearTile(16, 16, 16, 4, 4, 2)
 # The interpreter's time goes by the number of programs.
 _INTERPRETED_TILES = LinearTile(32, 256, 64, 1, 4, 1), LinearTile(32, 128, 32, 2, 4, 1)
 # A matmul asks L2 for up to this much of its weights while it waits for the kernel before it.
-PREFETCH_BYTES = 20 << 20
+PREFETCH_BYTES = 8 << 20
 
 ROW_BLOCK = 1024
 NORM_BLOCK = 512

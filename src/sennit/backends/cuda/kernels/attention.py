@@ -9,7 +9,14 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from sennit.backends.cuda.kernels import records
-from sennit.backends.cuda.kernels.common import activate, dot, load_floats, start_next, wait
+from sennit.backends.cuda.kernels.common import (
+    activate,
+    dot,
+    load_floats,
+    start_next,
+    wait,
+    wait_then_start_next,
+)
 from sennit.backends.cuda.kernels.records import PAGE_TOKENS
 
 # Finite, so that a page of which a row sees nothing rescales its sums by exactly 1.
@@ -87,7 +94,6 @@ def attend(
 
     The grid is (chunks, tiles of pairs, heads * blocks of values * splits).
     """
-    start_next(OVERLAP)
     sequence, offset, num_rows = records.read_chunk(step, tl.program_id(0))
     first_pair = tl.program_id(1) * QUERIES
     split, head = tl.program_id(2) % SPLITS, tl.program_id(2) // SPLITS % HEADS
@@ -99,7 +105,7 @@ def attend(
     latest = start + tl.minimum((first_pair + (QUERIES - 1)) // GROUP, num_rows - 1)
     first_page = earliest // PAGE_TOKENS
     first_page += (split + SPLITS - first_page % SPLITS) % SPLITS
-    wait(OVERLAP)
+    wait_then_start_next(OVERLAP)
     if (first_pair >= num_rows * GROUP) | (first_page * PAGE_TOKENS > latest):
         return
 

@@ -28,6 +28,13 @@ def wait(OVERLAP: constexpr) -> None:
 
 
 @triton.jit
+def wait_then_start_next(OVERLAP: constexpr) -> None:
+    """For a large kernel. If several of those started early, they would crowd onto the same multiprocessors."""
+    wait(OVERLAP)
+    start_next(OVERLAP)
+
+
+@triton.jit
 def sigmoid(x: tensor) -> tensor:
     return 1 / (1 + tl.exp(-x))
 

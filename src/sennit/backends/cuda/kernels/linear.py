@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from sennit.backends.cuda.kernels.common import activate, dot, load_floats, start_next, wait
+from sennit.backends.cuda.kernels.common import activate, dot, load_floats, wait_then_start_next
 
 _PIECE_BYTES = constexpr(4096)
 
@@ -123,9 +123,7 @@ def linear(
         own: constexpr = WIDTH * PADDED_INPUTS * weights.dtype.element_ty.primitive_bitwidth // 8
         stop = tl.where(row_tile == 0, tl.minimum((tile + 1) * own, PREFETCH_BYTES), 0)
         _prefetch(weights, tile * own, stop, THREADS)
-    wait(OVERLAP)
-    # Any sooner, and several matmuls would start at once and crowd onto the same multiprocessors.
-    start_next(OVERLAP)
+    wait_then_start_next(OVERLAP)
     first_row, end_row = row_tile * ROWS, num_rows
     if offsets is not None:
         group, first_row, end_row = _find_run(offsets, row_tile, GROUPS, ROWS)

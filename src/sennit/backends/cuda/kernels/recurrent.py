@@ -8,7 +8,15 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from sennit.backends.cuda.kernels import records
-from sennit.backends.cuda.kernels.common import activate, load_floats, sigmoid, softplus, start_next, wait
+from sennit.backends.cuda.kernels.common import (
+    activate,
+    load_floats,
+    sigmoid,
+    softplus,
+    start_next,
+    wait,
+    wait_then_start_next,
+)
 
 
 @triton.jit
@@ -140,7 +148,6 @@ def scan(
     OVERLAP: constexpr,
 ) -> None:
     """The delta rule, or with `skip` Mamba2, whose C, B, x and dt are the queries, keys, values and gates."""
-    start_next(OVERLAP)
     index, channels, depth = _place(VALUE_DIM, KEY_DIM, BLOCK)
     head, sequence = tl.program_id(1), records.sequence_record(step, index)
     first_row, num_rows = (
@@ -158,7 +165,7 @@ def scan(
     shift = (
         tl.load(dt_bias + head * KEY_DIM + depth, has_depth, 0.0) if PER_CHANNEL else tl.load(dt_bias + head)
     )
-    wait(OVERLAP)
+    wait_then_start_next(OVERLAP)
     for store in range(num_stores + 1):
         # Read anew each time: Triton 3.6 drops a carried value that only bounds an inner loop.
         done = tl.load(table + 2 * store - 1, store > 0, 0)
