@@ -281,7 +281,6 @@ struct Kernels {
   const char* name;
   bool bf16_inputs;  // bf16 weights multiply bf16 activations, not fp32 ones
   int bf16_depth_multiple;
-  bool is_opt_in;  // it has not run on hardware, so only SENNIT_ISA chooses it
 #define SENNIT_MEMBER(Op) void (*run_##Op)(const Op&, const Step&, Team&);
   SENNIT_FOR_EACH_OP(SENNIT_MEMBER)
 #undef SENNIT_MEMBER

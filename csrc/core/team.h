@@ -35,6 +35,18 @@ struct Phase {
   int64_t num_pieces;
 };
 
+// Where a thread's own share of a phase's pieces begins.
+SENNIT_INLINE int64_t share_start(int64_t num_pieces, int thread, int num_threads) {
+  return ceil_div(num_pieces * thread, num_threads);
+}
+
+// Weights that a later phase will share out by the panel.
+struct Upcoming {
+  const Byte* data = nullptr;
+  int64_t num_panels = 0;
+  int64_t panel_bytes = 0;
+};
+
 class Crew;
 
 // A body is called as body(item) or body(item, scratch), on any thread, with that thread's own scratch
@@ -53,18 +65,21 @@ class Team {
   // For what a kernel prepares before its phases, which their bodies may then read.
   SENNIT_INLINE Scratch scratch() const { return Scratch(scratch_); }
 
+  // From the next `share` on, a thread that waits fetches the start of its part of these weights.
+  void expect(const Upcoming& weights) { upcoming_ = weights; }
+
   // For items that each take a microsecond or more. A thread walks its own contiguous share, so that it reads
   // one stream, and then helps its neighbours.
   template <class Body>
   SENNIT_INLINE void share(int64_t num_items, const Body& body) {
-    run({run_items<Body>, &body, num_items, num_items});
+    run({run_items<Body>, &body, num_items, num_items}, &upcoming_);
   }
 
   // For cheap items that each handle about `item_floats` values. A little work stays on the calling thread.
   template <class Body>
   SENNIT_INLINE void split(int64_t num_items, int64_t item_floats, const Body& body) {
     const int64_t worthwhile = least(num_items * item_floats / kPieceFloats, kPiecesPerThread * count_);
-    run({run_items<Body>, &body, num_items, least(most(worthwhile, 1), num_items)});
+    run({run_items<Body>, &body, num_items, least(most(worthwhile, 1), num_items)}, nullptr);
   }
 
  private:
@@ -84,11 +99,12 @@ class Team {
     }
   }
 
-  void run(Phase phase);
+  void run(Phase phase, const Upcoming* upcoming);
 
   Crew* crew_ = nullptr;
   int count_ = 1;
   Byte* scratch_;
+  Upcoming upcoming_;
 };
 
 }  // namespace sennit

@@ -9,6 +9,8 @@ namespace {
 constexpr int kRowsInFirstCache = 16;
 // With more rows, arithmetic hides the reading of the weights.
 constexpr int kMaxMemoryBoundRows = 32;
+// With fewer, writing AMX's planes costs more than they save.
+constexpr int kLeastRowsByPlanes = 25;
 
 Codes codes_of(const BlockFormat& format) {
   if (format.has_table) return Codes::kTable;
@@ -48,16 +50,16 @@ SpanKernels find_kernels(Codes codes, int group, Product product) {
 
 SpanKernels find_tall_kernels(int group, Product product) {
   if constexpr (kMayHaveByteMatrices) {
-    if (kHasTiles || has_byte_matrices()) return find_matrix_kernels(group);
+    if (has_byte_matrices()) return find_matrix_kernels(group);
   }
   return find_kernels(Codes::kEight, group, product);
 }
 
 // Tiles that hold their totals have cycles to spare, so a few of them each decode the codes. Zeros cost more
-// than that, and AMX is faster from 9 rows on.
+// than that.
 int choose_packed_rows(const BlockFormat& format, const SpanKernels& packed) {
   if (!packed.ends_spans) return packed.max_rows;
-  return kHasTiles || format.has_zeros ? 8 : 3 * kHeldRows;
+  return format.has_zeros ? 8 : 3 * kHeldRows;
 }
 
 Scaling choose_scaling(const BlockFormat& format) {
@@ -157,8 +159,8 @@ void BlockProduct::quantize(const float* x, const QuantizedRows& target, int64_t
                                 : quantize_groups<16>(x, blocks, record);
 }
 
-void BlockProduct::decode_scales(const Byte* span, const SpanLayout& layout, int blocks,
-                                 float* scales) const {
+void BlockProduct::decode_scales(const Byte* span, const SpanLayout& layout, int blocks, float* scales,
+                                 float* span_scales) const {
   const ScaleType type = format_.scale_type;
   const float unit = format_.unit;
   if (format_.is_flat()) {
@@ -167,6 +169,7 @@ void BlockProduct::decode_scales(const Byte* span, const SpanLayout& layout, int
   }
   const int count = layout.sub_offsets - layout.sub_scales;
   if (scaling_ == Scaling::kIntegers) {
+    for (int i = 0; i < kPanel; i += kLanes) store(span_scales + i, load_scales(type, span, i) * unit);
     const bool is_doubled = product_ == Product::kPairs;  // for both halves of a word
     const Byte* sub_scales = span + layout.sub_scales;
     const int halvings = group_ < format_.group;
@@ -243,7 +246,7 @@ void BlockProduct::decode_offsets(const Byte* span, const SpanLayout& layout, ui
 
 // For a tile that doesn't end its span: adds its sums to `out`, and clears them.
 template <int kPairs>
-void BlockProduct::finish_span(const SpanTile& tile, int rows, const Byte* span, float* out) const {
+void BlockProduct::finish_span(const SpanTile& tile, int rows, float* out) const {
   constexpr int kVectors = kPairs > 4 ? 1 : 2;  // whose pairs and scales fit 16 registers
   const int stride = input_bytes(product_);
   const bool in_integers = kMayScaleInIntegers && scaling_ == Scaling::kIntegers;
@@ -254,7 +257,7 @@ void BlockProduct::finish_span(const SpanTile& tile, int rows, const Byte* span,
       const int column = first + v * kLanes;
       unroll<kPairs>(
           SENNIT_UNROLLED(pair) { pairs[v][pair] = load<Words>(tile.sub_offsets + pair * kPanel + column); });
-      scales[v] = in_integers ? load_scales(format_.scale_type, span, column) * format_.unit : Vec{};
+      scales[v] = in_integers ? load(tile.span_scales + column) : Vec{};
       offsets[v] = kPairs ? load(tile.offsets + column) : Vec{};
     });
     const Byte* x = tile.x;
@@ -274,16 +277,17 @@ void BlockProduct::finish_span(const SpanTile& tile, int rows, const Byte* span,
 void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, const Byte* panel,
                             float* out) const {
   alignas(kCacheLine) Byte levels[kSpanInputs * kPanel];
-  alignas(kCacheLine) float scales[kMaxSpanGroups * kPanel], span_sums[kMaxSpanRows * kPanel];
-  alignas(kCacheLine) float offsets[kPanel];
+  alignas(kCacheLine) float scales[kMaxSpanGroups * kPanel], span_sums[kVectorRows * kPanel];
+  alignas(kCacheLine) float offsets[kPanel], span_scales[kPanel];
   alignas(kCacheLine) uint32_t corrections[kSpanBlocks * kPanel], sub_offsets[kMaxSpanGroups / 2 * kPanel];
   const BlockFormat& format = format_;
-  const bool is_tall = rows > most_packed_rows_, unpacks = codes_ != Codes::kEight && is_tall;
+  const bool by_planes = kHasTiles && scaling_ == Scaling::kIntegers && rows >= kLeastRowsByPlanes;
+  const bool is_tall = rows > most_packed_rows_, unpacks = codes_ != Codes::kEight && is_tall && !by_planes;
   const bool has_sub_offsets = format.has_offsets && !format.is_flat();
   const bool is_corrected =
       format.has_zeros ? !unpacks || product_ == Product::kPairs : centre_ != format.bias;
   const SpanKernels& kernels = is_tall ? tall_ : packed_;
-  const int num_tiles = ceil_div(rows, kernels.max_rows), height = rows / num_tiles,
+  const int num_tiles = ceil_div(rows, by_planes ? kPlaneRows : kernels.max_rows), height = rows / num_tiles,
             num_taller = rows % num_tiles;
   const int stride = input_bytes(product_), num_blocks = ceil_div(inputs_, kBlockInputs);
   for (int i = 0; i < rows * kPanel; i += kLanes) store(out + i, Vec{});
@@ -296,6 +300,7 @@ void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, con
   SpanTile tile{.num_blocks = kSpanBlocks,
                 .table = format.table,
                 .scales = scales,
+                .span_scales = span_scales,
                 .scaling = scaling_,
                 .has_starts = start_factor() != 0,
                 .corrections = is_corrected ? corrections : nullptr,
@@ -306,17 +311,26 @@ void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, con
                 .interleaves = rows <= kMaxMemoryBoundRows && interleaves_pages(),
                 .fetches_rows = rows > kRowsInFirstCache};
   // Several tiles share the fetching, and all that they fetch must arrive before the first of them needs it.
-  const int64_t distance = stream_ahead(tile.interleaves) + (num_tiles == 1 && !unpacks ? 0 : layout.bytes);
+  const int64_t distance =
+      stream_ahead(tile.interleaves) + (num_tiles == 1 && !unpacks && !by_planes ? 0 : layout.bytes);
   const Byte *span = panel, *inputs = x.data + int64_t{first_row} * stride;
   for (int block = 0; block < num_blocks;
        block += kSpanBlocks, span += layout.bytes, inputs += x.rows * stride) {
     if (num_blocks - block < kSpanBlocks) layout = format.span(tile.num_blocks = num_blocks - block);
-    decode_scales(span, layout, tile.num_blocks, scales);
+    decode_scales(span, layout, tile.num_blocks, scales, span_scales);
     if (is_corrected && format.has_zeros) decode_zeros(span + layout.zeros, tile.num_blocks, corrections);
     if (has_sub_offsets) decode_offsets(span, layout, sub_offsets, offsets);
     if (unpacks) unpack(span, layout, tile.num_blocks, levels);
     tile.codes = unpacks ? levels : span + layout.codes;
     tile.ahead = span + distance;
+    if constexpr (kHasTiles) {
+      if (by_planes) {
+        tile.x = inputs;
+        tile.out = out;
+        multiply_span_by_planes(format, codes_, tile, rows);
+        continue;
+      }
+    }
     for (int index = 0, row = 0; index < num_tiles; ++index) {
       const int count = height + (index < num_taller);
       tile.x = inputs + row * stride;
@@ -325,11 +339,11 @@ void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, con
       if (adds_to_out) {
         if (format.is_flat() && format.has_offsets) add_flat_offsets(tile, count, span + layout.offsets);
       } else if (!format.has_offsets) {
-        finish_span<0>(tile, count, span, out + row * kPanel);
+        finish_span<0>(tile, count, out + row * kPanel);
       } else if (format.group == kBlockInputs) {
-        finish_span<4>(tile, count, span, out + row * kPanel);
+        finish_span<4>(tile, count, out + row * kPanel);
       } else {
-        finish_span<8>(tile, count, span, out + row * kPanel);
+        finish_span<8>(tile, count, out + row * kPanel);
       }
       tile.ahead += tile.num_blocks * tile.ahead_bytes;
       row += count;

@@ -37,14 +37,15 @@ class BlockProduct {
   int start_factor() const { return (product_ == Product::kBytes ? kByteDotOffset : 0) - centre_; }
   template <int kGroup>
   void quantize_groups(const float* x, int blocks, Byte* record) const;
-  void decode_scales(const Byte* span, const SpanLayout& layout, int blocks, float* scales) const;
+  void decode_scales(const Byte* span, const SpanLayout& layout, int blocks, float* scales,
+                     float* span_scales) const;
   void decode_zeros(const Byte* zeros, int blocks, uint32_t* corrections) const;
   void decode_offsets(const Byte* span, const SpanLayout& layout, uint32_t* sub_offsets,
                       float* offsets) const;
   void unpack(const Byte* span, const SpanLayout& layout, int blocks, Byte* levels) const;
   void add_flat_offsets(const SpanTile& tile, int rows, const Byte* offsets) const;
   template <int kPairs>
-  void finish_span(const SpanTile& tile, int rows, const Byte* span, float* out) const;
+  void finish_span(const SpanTile& tile, int rows, float* out) const;
 
   const BlockFormat& format_;
   int inputs_;

@@ -8,12 +8,25 @@ namespace {
 constexpr int kBlockChannels = 512;
 
 // The input at `offset` from the sequence's first new row. Earlier rows are in the state, or are zeros.
-SENNIT_INLINE const float* input_row(const Convolve& op, const Sequence& sequence, int offset, int first,
-                                     const float* zeros) {
+SENNIT_INLINE const float* input_row(const Convolve& op, const Sequence& sequence, int offset, int first) {
+  static constexpr float zeros[kBlockChannels] = {};
   if (offset >= 0) return op.x.row<float>(sequence.first_row + offset) + first;
   const int slot = StateTable{sequence.tables[op.track]}.source();
   return slot == kNoSlot ? zeros
                          : op.states.row<float>(slot) + (op.taps.rows - 1 + offset) * op.x.columns + first;
+}
+
+// Only the last store can be to the source, and it moves rows towards the front.
+void store_states(const Convolve& op, const Sequence& sequence, int first) {
+  const StateTable table{sequence.tables[op.track]};
+  const int64_t channels = op.x.columns, num_taps = op.taps.rows;
+  for (int store = 0; store < table.num_stores(); ++store) {
+    for (int row = 0; row + 1 < num_taps; ++row) {
+      std::memcpy(op.states.row<float>(table.slot(store)) + row * channels + first,
+                  input_row(op, sequence, table.offset(store) + row + 1 - num_taps, first),
+                  least(kBlockChannels, channels - first) * sizeof(float));
+    }
+  }
 }
 
 }  // namespace
@@ -22,7 +35,6 @@ void run(const Convolve& op, const Step& step, Team& team) {
   const int64_t channels = op.x.columns, blocks = ceil_div(channels, kBlockChannels);
   const int num_taps = op.taps.rows;
   const int64_t block_floats = num_taps * least(channels, kBlockChannels);
-  static constexpr float zeros[kBlockChannels] = {};
 
   team.split(
       blocks * step.num_chunks, block_floats * step.num_rows / most(step.num_chunks, 1),
@@ -33,7 +45,7 @@ void run(const Convolve& op, const Step& step, Team& team) {
         for (int offset = chunk.offset; offset < chunk.offset + chunk.num_rows; ++offset) {
           const float* inputs[kMaxTaps];
           for (int tap = 0; tap < num_taps; ++tap)
-            inputs[tap] = input_row(op, sequence, offset + tap + 1 - num_taps, first, zeros);
+            inputs[tap] = input_row(op, sequence, offset + tap + 1 - num_taps, first);
           const int row = sequence.first_row + offset;
           const auto convolve = [&](int taps, Activation activation) __attribute__((always_inline)) {
             for_vectors(
@@ -51,20 +63,13 @@ void run(const Convolve& op, const Step& step, Team& team) {
           num_taps == 4 && op.activation == Activation::kSilu ? convolve(4, Activation::kSilu)
                                                               : convolve(num_taps, op.activation);
         }
+        // With one chunk to a sequence, as in decoding, no other item reads these states.
+        if (step.num_chunks == step.num_sequences) store_states(op, sequence, first);
       });
 
-  // Only the last store can be to the source, and it moves rows towards the front.
+  if (step.num_chunks == step.num_sequences) return;
   team.split(blocks * step.num_sequences, block_floats, [&](int64_t item) {
-    const Sequence& sequence = step.sequences[item % step.num_sequences];
-    const StateTable table{sequence.tables[op.track]};
-    const int first = item / step.num_sequences * kBlockChannels;
-    for (int store = 0; store < table.num_stores(); ++store) {
-      for (int row = 0; row + 1 < num_taps; ++row) {
-        std::memcpy(op.states.row<float>(table.slot(store)) + row * channels + first,
-                    input_row(op, sequence, table.offset(store) + row + 1 - num_taps, first, zeros),
-                    least(kBlockChannels, channels - first) * sizeof(float));
-      }
-    }
+    store_states(op, step.sequences[item % step.num_sequences], item / step.num_sequences * kBlockChannels);
   });
 }
 

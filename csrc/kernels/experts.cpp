@@ -7,37 +7,55 @@ namespace {
 // Plain copies and sums go this much faster than the arithmetic that Team::split reckons with.
 constexpr int kCopyEase = 4;
 
-// The best entry that isn't marked, which it then marks. Ties go to the first, and NaN never wins a tie.
-int take_best(const float* values, bool* taken, int count) {
-  int best = -1;
-  for (int i = 0; i < count; ++i) {
-    if (!taken[i] && (best < 0 || values[i] > values[best])) best = i;
+// Ranks are integers in the order of the floats that they stand for. This one is below them all.
+constexpr int32_t kTaken = INT32_MIN;
+
+SENNIT_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
+
+SENNIT_INLINE Ints to_ranks(Vec values) {
+  const Ints bits = (Ints)(values + 0.0f);  // the two zeros are equal
+  return larger(bits ^ (bits >> 31 & INT32_MAX), Ints{} + (kTaken + 1));
+}
+
+SENNIT_INLINE float from_rank(int32_t rank) { return ((Vec)(Ints{} + (rank ^ (rank >> 31 & INT32_MAX))))[0]; }
+
+// The first of the best entries. `ranks` is scratch memory, and so readable up to a whole vector.
+int find_best(const int32_t* ranks, int count) {
+  Ints best = Ints{} + kTaken, places{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Ints indices = lane_indices() + i, next = indices < count ? load<Ints>(ranks + i) : Ints{} + kTaken;
+    places = next > best ? indices : places;
+    best = larger(best, next);
   }
-  taken[best] = true;
-  return best;
+  const int32_t top = fold(best, larger)[0];
+  return -fold(best == top ? -places : Ints{} + kTaken, larger)[0];
 }
 
 // Rules out the experts of all but the best groups.
-void limit_groups(const Route& op, const float* ranks, bool* taken, Scratch scratch) {
+void limit_groups(const Route& op, int32_t* ranks, Scratch scratch) {
   const int size = op.logits.columns / op.groups;
-  float* sums = scratch.take<float>(op.groups);
-  bool* kept = scratch.take<bool>(op.groups);
+  int32_t *sums = scratch.take<int32_t>(op.groups), *left = scratch.take<int32_t>(size);
   for (int group = 0; group < op.groups; ++group) {
-    sums[group] = 0;
-    kept[group] = false;
-    for (int i = 0; i < least(op.group_experts, size); ++i)
-      sums[group] += ranks[group * size + take_best(ranks + group * size, taken + group * size, size)];
+    std::memcpy(left, ranks + group * size, size * sizeof(int32_t));
+    float sum = 0;
+    for (int i = 0; i < least(op.group_experts, size); ++i) {
+      int32_t& best = left[find_best(left, size)];
+      sum += from_rank(best);
+      best = kTaken;
+    }
+    sums[group] = to_ranks(splat(sum))[0];
   }
-  for (int i = 0; i < op.top_groups; ++i) take_best(sums, kept, op.groups);
-  for (int expert = 0; expert < op.logits.columns; ++expert) taken[expert] = !kept[expert / size];
+  for (int i = 0; i < op.top_groups; ++i) sums[find_best(sums, op.groups)] = kTaken;
+  for (int group = 0; group < op.groups; ++group) {
+    for (int i = 0; sums[group] != kTaken && i < size; ++i) ranks[group * size + i] = kTaken;
+  }
 }
 
 void choose(const Route& op, int row, Scratch scratch) {
   const int experts = op.logits.columns, top_k = op.weights.columns;
   const float* logits = op.logits.row<float>(row);
-  float *scores = scratch.take<float>(experts), *ranks = scratch.take<float>(experts);
-  bool* taken = scratch.take<bool>(experts);
-  std::memset(taken, 0, experts);
+  float* scores = scratch.take<float>(experts);
+  int32_t* ranks = scratch.take<int32_t>(experts);
 
   Vec largest = splat(-kInfinity), sum{};
   for_vectors(
@@ -51,13 +69,17 @@ void choose(const Route& op, int row, Scratch scratch) {
         const Vec score = op.sigmoid ? sigmoid(logit) : exp(logit - shift);
         sum += first_lanes(score, count, 0);
         store(scores + i, score);
-        store(ranks + i, op.bias ? score + load_floats(op.bias.row<float>(0), i, count) : logit);
+        store(ranks + i, to_ranks(op.bias ? score + load_floats(op.bias.row<float>(0), i, count) : logit));
       });
-  if (op.top_groups < op.groups) limit_groups(op, ranks, taken, scratch);
+  if (op.top_groups < op.groups) limit_groups(op, ranks, scratch);
 
   int32_t* chosen = op.places.row<int32_t>(row);
   float total = op.epsilon;
-  for (int i = 0; i < top_k; ++i) total += scores[chosen[i] = take_best(ranks, taken, experts)];
+  for (int i = 0; i < top_k; ++i) {
+    chosen[i] = find_best(ranks, experts);
+    ranks[chosen[i]] = kTaken;
+    total += scores[chosen[i]];
+  }
   if (!op.renormalize) total = op.sigmoid ? 1 : sum_lanes(sum);
   for (int i = 0; i < top_k; ++i) {
     const float scale = op.expert_scales ? op.scale * op.expert_scales.row<float>(0)[chosen[i]] : op.scale;

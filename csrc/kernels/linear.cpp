@@ -116,8 +116,11 @@ void multiply_depth(const Linear& op, const Block& block, int panel_index, int f
       matrix.panel(block.group, panel_index) + int64_t{first_input} * kPanel * size_of(matrix.dtype);
   const Byte* x = op.x.row(block.first_row + first_row) +
                   (int64_t{block.group} * op.x_step + first_input) * size_of(op.x.dtype);
-  const bool interleaves = !kHasTiles && block.num_rows <= 2 * kMaxInterleavingRows &&
-                           rows <= kMaxInterleavingRows && interleaves_pages();
+  const bool is_bound_by_memory =
+      kHasTiles && matrix.dtype == DType::kBFloat16
+          ? block.num_rows <= kTileRows
+          : block.num_rows <= 2 * kMaxInterleavingRows && rows <= kMaxInterleavingRows;
+  const bool interleaves = is_bound_by_memory && interleaves_pages();
   multiply(matrix.dtype, rows, kPanel,
            {x, op.x.stride, sums, kPanel, &panel, 1, 0, depth, depth, &panel,
             ahead + stream_ahead(interleaves), slowdown, continues, interleaves});

@@ -133,7 +133,7 @@ PageView read_page(const Attention& op, const Sequence& sequence, int head, int 
 
 void run(const WriteCache& op, const Step& step, Team& team) {
   const PageLayout& layout = op.layout;
-  constexpr int kScatterFloats = 16;  // a lone key writes to another line for each channel or two
+  constexpr int kScatterFloats = 32;  // a lone key writes to another line for each channel or two
   team.split(int64_t{step.num_rows} * layout.heads, kScatterFloats * layout.key_dim, [&](int64_t item) {
     const int row = item / layout.heads, head = item % layout.heads;
     const Sequence& sequence = step.sequences[step.row_sequences[row]];

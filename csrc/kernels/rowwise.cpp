@@ -20,17 +20,19 @@ void run(const Norm& op, const Step& step, Team& team) {
       x = gated;
     }
 
+    const int64_t first_weight = op.weight.columns == width ? 0 : first;
     Vec sum{}, squares{};
     if (op.center) for_vectors(width, SENNIT_VECTOR(column, count) { sum += load_floats(x, column, count); });
     const float mean = op.center ? sum_lanes(sum) / width : 0;
     for_vectors(
         width, SENNIT_VECTOR(column, count) {
+          // In decoding, the last matmul has pushed the weight out of the caches.
+          if (op.weight) __builtin_prefetch(op.weight.row<float>(0) + first_weight + column);
           const Vec value = first_lanes(load_floats(x, column, count) - mean, count, 0);
           squares = fma(value, value, squares);
         });
     const float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / width + op.epsilon);
 
-    const int64_t first_weight = op.weight.columns == width ? 0 : first;
     for_vectors(
         width, SENNIT_VECTOR(column, count) {
           Vec value = (load_floats(x, column, count) - mean) * scale;

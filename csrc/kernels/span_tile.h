@@ -20,15 +20,13 @@ enum class Codes { kFour, kTable, kFive, kSix, kEight };
 // integer sub-scale, so that a whole span adds up in integers.
 enum class Scaling { kFlat, kFloats, kIntegers };
 
-// With AVX-512, Intel's cores multiply 32-bit integers at half the rate of floats.
-inline constexpr bool kMayScaleInIntegers = kLanes < 16;
+// With AVX-512, Intel's cores multiply 32-bit integers at half the rate of floats. But AMX needs it.
+inline constexpr bool kMayScaleInIntegers = kLanes < 16 || kHasTiles;
 // With AVX-512 and VNNI a tile's totals stay in registers: 12 sums + 12 totals + 2 weights + 1 broadcast.
 // That is a third faster on Zen 5 than 12 rows whose totals are in memory. Such a tile also ends a two-level
 // span itself.
 constexpr bool holds_totals(Product product) { return kLanes == 16 && product == Product::kBytes; }
 inline constexpr int kHeldRows = 6;
-// AMX's tile registers have this many rows, and no tile of vectors has more.
-inline constexpr int kMaxSpanRows = 16;
 
 // Precedes one row's codes for a span. They are bytes, or for kShorts 16 bits in the order 0 2 1 3.
 struct InputHeader {
@@ -48,7 +46,8 @@ struct SpanTile {
   const Byte* codes;
   int num_blocks;
   const Byte* table;
-  const float* scales;  // [groups][kPanel]. With kIntegers, they and `out` hold integers.
+  const float* scales;       // [groups][kPanel]. With kIntegers, they and `out` hold integers.
+  const float* span_scales;  // [kPanel], with kIntegers
   Scaling scaling;
   bool has_starts;  // that aren't all zero
   // Optional, [groups][kPanel]: sum = (sum << shift) + correction * the activations' sum. An odd group's
@@ -172,7 +171,8 @@ SENNIT_INLINE void add_group(const SpanTile& tile, int group, int column, Ints (
         const Words scaled =
             kProduct == Product::kPairs ? (Words)multiply_short_pairs(sum, factors) : sum * factors;
         float* total = out + r * kPanel + v * kLanes;
-        store(total, scaled + load<Words>(total));
+        held ? void(held[r][v] = (Vec)(scaled + (Words)held[r][v]))
+             : store(total, scaled + load<Words>(total));
       });
     });
   }
@@ -230,9 +230,12 @@ SENNIT_INLINE void end_held_span(const SpanTile& tile, const Vec (&held)[kRows][
     unroll<kPairs>(
         SENNIT_UNROLLED(pair) { pairs[pair] = load<Words>(tile.sub_offsets + pair * kPanel + v * kLanes); });
     const Vec offsets = kPairs ? load(tile.offsets + v * kLanes) : Vec{};
+    const bool in_integers = kMayScaleInIntegers && tile.scaling == Scaling::kIntegers;
     unroll<kRows>(SENNIT_UNROLLED(r) {
       const auto* header = reinterpret_cast<const InputHeader*>(tile.x + r * input_bytes(Product::kBytes));
-      end_span<kPairs>(*header, pairs, offsets, held[r][v], tile.out + r * kPanel + v * kLanes);
+      const Vec sum =
+          in_integers ? to_floats((Ints)held[r][v]) * load(tile.span_scales + v * kLanes) : held[r][v];
+      end_span<kPairs>(*header, pairs, offsets, sum, tile.out + r * kPanel + v * kLanes);
     });
   });
 }
@@ -327,8 +330,12 @@ inline constexpr bool kHasByteDot = kHasBf16Dot || kHasTiles;
 SpanKernels find_dot_kernels(Codes codes, int group);
 SpanKernels find_plain_kernels(Codes codes, int group, Product product);
 
-// For unpacked codes and many rows, on CPUs that multiply matrices of bytes: AMX, and Arm's i8mm.
-inline constexpr bool kMayHaveByteMatrices = kHasTiles || SENNIT_MATRICES;
+// For unpacked codes and many rows, with Arm's i8mm.
+inline constexpr bool kMayHaveByteMatrices = SENNIT_MATRICES;
 SpanKernels find_matrix_kernels(int group);
+
+// On AMX, with kIntegers: ends a span of packed codes for any number of rows, as kPlaneRows at a time.
+inline constexpr int kPlaneRows = 16;
+void multiply_span_by_planes(const BlockFormat& format, Codes codes, const SpanTile& tile, int rows);
 
 }  // namespace sennit::SENNIT_ISA

@@ -8,6 +8,6 @@
 namespace sennit::SENNIT_ISA {
 
 const Kernels kKernels = {SENNIT_NAME(SENNIT_ISA), input_dtype(DType::kBFloat16) == DType::kBFloat16,
-                          kBf16DepthMultiple, kHasTiles, SENNIT_FOR_EACH_OP(SENNIT_ENTRY)};
+                          kBf16DepthMultiple, SENNIT_FOR_EACH_OP(SENNIT_ENTRY)};
 
 }  // namespace sennit::SENNIT_ISA

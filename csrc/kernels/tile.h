@@ -34,8 +34,9 @@ struct Tile {
   int64_t ahead_offset;
   int ahead_slowdown;
 
-  bool continues = false;    // the sums start from `out`. Not with kHasTiles.
-  bool interleaves = false;  // its requests, as stream.h describes. Only up to kMaxInterleavingRows.
+  bool continues = false;  // the sums start from `out`. Not with kHasTiles.
+  bool interleaves =
+      false;  // its requests, as stream.h describes. With vectors, only up to kMaxInterleavingRows.
 };
 
 // `columns` is kPanel or kHalfPanel, and rows is at most kTileRows.

@@ -49,8 +49,8 @@ void run_piece(const Phase& phase, int64_t piece, Byte* scratch) {
 
 }  // namespace
 
-void Team::run(Phase phase) {
-  crew_ ? crew_->run(phase) : phase.run(phase.body, 0, phase.num_items, scratch_);
+void Team::run(Phase phase, const Upcoming* upcoming) {
+  crew_ ? crew_->run(phase, upcoming) : phase.run(phase.body, 0, phase.num_items, scratch_);
 }
 
 Crew::Crew(const std::vector<Cpus>& places)
@@ -82,13 +82,14 @@ void Crew::stop() {
   helpers_.clear();
 }
 
-void Crew::run(Phase phase) {
+void Crew::run(Phase phase, const Upcoming* upcoming) {
   phase.num_pieces = least(phase.num_pieces, kPieceMask);
   if (model && phase.num_pieces > 1) {
     return model->add_phase(phase.num_pieces, [&](int64_t piece) { run_piece(phase, piece, scratch(0)); });
   }
   if (size_ == 1 || phase.num_pieces <= 1) return phase.run(phase.body, 0, phase.num_items, scratch(0));
   phase_ = phase;
+  if (upcoming) upcoming_.post(*upcoming);
   num_published_ += phase.num_pieces;
   const uint64_t ticket = ++serial_ << kPieceBits | phase.num_pieces;
   ticket_ = ticket;
@@ -104,7 +105,8 @@ void Crew::run(Phase phase) {
 // The next piece of a thread's share, or -1 if all are taken or the phase is over.
 int64_t Crew::claim(int owner, uint64_t ticket) {
   const int64_t num_pieces = ticket & kPieceMask;
-  const int64_t first = ceil_div(num_pieces * owner, size_), end = ceil_div(num_pieces * (owner + 1), size_);
+  const int64_t first = share_start(num_pieces, owner, size_),
+                end = share_start(num_pieces, owner + 1, size_);
   const uint64_t serial = ticket & ~kPieceMask;
   std::atomic<uint64_t>& claimed = claimed_[owner].value;
   for (uint64_t seen = claimed.load(std::memory_order_acquire);;) {
@@ -135,6 +137,7 @@ bool Crew::is_done() const {
 }
 
 void Crew::wait_until_done() {
+  head_start_.fetch(upcoming_.read(), 0, size_, [&] { return is_done(); });
   if (spin_until([&] { return is_done(); }, kLeaderSpinSeconds)) return;
   std::unique_lock lock(sleep_);
   is_leader_sleeping_ = true;
@@ -153,12 +156,15 @@ uint64_t Crew::wait_for_ticket(uint64_t seen) {
 void Crew::serve(int index, const Cpus& place) {
   const FloatMode mode;
   const Placement placement(place);
+  HeadStart head_start;
   for (uint64_t ticket = 0; (ticket = wait_for_ticket(ticket)) != kStop;) {
     work(index, ticket, least(size_, kNeighbours));
     if (is_leader_sleeping_) {
       const std::lock_guard lock(sleep_);
       wake_leader_.notify_one();
     }
+    head_start.fetch(upcoming_.read(), index, size_,
+                     [&] { return ticket_.load(std::memory_order_relaxed) != ticket; });
   }
 }
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/team.h"
+#include "runtime/head_start.h"
 #include "runtime/memory.h"
 #include "runtime/scaling.h"
 
@@ -25,7 +26,7 @@ class Crew {
   explicit Crew(const std::vector<Cpus>& places);
   ~Crew();
 
-  void run(Phase phase);
+  void run(Phase phase, const Upcoming* upcoming);
 
   Byte* team_scratch() const { return scratch(size_); }
 
@@ -49,14 +50,19 @@ class Crew {
 
   const int size_;
   Memory scratch_;
-  uint64_t serial_ = 0, num_published_ = 0;  // phases and pieces, so far
+  std::vector<Word> claimed_;   // by share: a serial number above how many of its pieces are taken
+  std::vector<Word> finished_;  // by thread: pieces, over all phases
+
+  // The leader's own, apart from what helpers read.
+  alignas(2 * kCacheLine) uint64_t serial_ = 0;  // phases so far
+  uint64_t num_published_ = 0;                   // pieces so far
+  HeadStart head_start_;
 
   // A ticket is a phase's serial number above its number of pieces. The phase is read only by a thread that
   // holds one of those pieces, and so can't change under it.
   alignas(2 * kCacheLine) std::atomic<uint64_t> ticket_{0};
   Phase phase_{};
-  std::vector<Word> claimed_;   // by share: a serial number above how many of its pieces are taken
-  std::vector<Word> finished_;  // by thread: pieces, over all phases
+  UpcomingNotice upcoming_;
 
   alignas(2 * kCacheLine) std::atomic<int> num_sleeping_{0};
   std::atomic<bool> is_leader_sleeping_{false};

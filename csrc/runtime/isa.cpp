@@ -109,6 +109,15 @@ bool detect_byte_dot(int) { return false; }
 void add_native(KernelList&) {}
 #endif
 
+// Linux refuses AMX to a process that has a signal stack too small for the tiles.
+bool is_granted([[maybe_unused]] const Kernels& kernels) {
+#if defined(SENNIT_AVX512) && defined(__linux__)
+  constexpr int kRequestPermission = 0x1023;
+  if (&kernels == &amx::kKernels) return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#endif
+  return true;
+}
+
 }  // namespace
 
 bool has_byte_dot(int vector_bytes) {
@@ -135,34 +144,30 @@ bool has_byte_matrices() {
 
 KernelList available_kernels() {
   KernelList found{&portable::kKernels};
-  add_native(found);
 #ifdef SENNIT_AMX_MODEL
-  found.push_back(&amx_model::kKernels);
+  found.insert(found.begin(), &amx_model::kKernels);
 #endif
+  add_native(found);
   return found;
 }
 
 const Kernels& enabled(const Kernels& kernels) {
-#if defined(SENNIT_AVX512) && defined(__linux__)
-  constexpr int kRequestPermission = 0x1023;
-  require(&kernels != &amx::kKernels || syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0,
-          "the system refused this process the use of AMX; unset SENNIT_ISA");
-#endif
+  require(is_granted(kernels), "the system refused this process the use of AMX; unset SENNIT_ISA");
   return kernels;
 }
 
 const Kernels& select_kernels(std::string name) {
   if (const char* forced = std::getenv("SENNIT_ISA"); name.empty() && forced) name = forced;
-  const Kernels* fastest = nullptr;
+  KernelList found = available_kernels();
   std::string names;
-  for (const Kernels* kernels : available_kernels()) {
+  for (const Kernels* kernels : found) {
     if (name == kernels->name) return *kernels;
-    if (!kernels->is_opt_in) fastest = kernels;
     names += (names.empty() ? "" : ", ") + std::string(kernels->name);
   }
   require(name.empty(), "SENNIT_ISA is '", name, "', which this CPU can't run; unset it or choose from ",
           names);
-  return *fastest;
+  if (!is_granted(*found.back())) found.pop_back();
+  return *found.back();
 }
 
 }  // namespace sennit

@@ -62,6 +62,14 @@ void Plan::push(Call call) {
   (max_outputs_ ? head_ : body_).push_back(std::move(call));
 }
 
+// Which experts a step will read is unknown until it has routed.
+void Plan::announce(const Linear& op) {
+  const Matrix& matrix = op.matrix;
+  upcoming_.resize(size(), op.offsets
+                               ? Upcoming{}
+                               : Upcoming{matrix.data, matrix.groups * matrix.panels(), matrix.panel_bytes});
+}
+
 void Plan::begin_chain() {
   require(!chain_, "a chain has already begun");
   chain_.emplace();
@@ -94,6 +102,7 @@ double Plan::run(ThreadPool& pool, Batch& batch, int stop) {
     const bool timed = int(seconds_.size()) == size();
     const auto call = [&](const Call& op, int index, const Step& rows) {
       const double before = timed ? now() : 0;
+      if (!upcoming_.empty()) team.expect(upcoming_[index < int(upcoming_.size()) ? index : 0]);
       op(rows, team);
       if (timed) seconds_[index] += now() - before;
     };

@@ -61,15 +61,18 @@ class Plan {
     contract_.add(op);
     if (contract_.workspace_bytes() > int64_t(workspace_ ? workspace_->size() : 0))
       workspace_ = std::make_shared<Memory>(contract_.workspace_bytes(), false);
+    if constexpr (std::is_same_v<Op, Linear>) announce(op);
     if (chain_) return chain_->add(op, kernel);
     push([op, kernel](const Step& step, Team& team) { kernel(op, step, team); });
   }
 
   void push(Call call);
+  void announce(const Linear& op);
 
   const Kernels& kernels_;
   Contract contract_;
   std::vector<Call> body_, head_;
+  std::vector<Upcoming> upcoming_;  // by call, up to the last matmul: the weights of the next one
   std::optional<Tail> tail_;
   int max_outputs_ = 0;
   std::optional<int> condition_;

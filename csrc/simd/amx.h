@@ -30,21 +30,21 @@ SENNIT_INLINE void store_tile(void* rows, int64_t stride) {  // tilestored
                : "memory");
 }
 
-template <int kOpcode, int kSums, int kLeft, int kRight>
+template <int kPrefix, int kOpcode, int kSums, int kLeft, int kRight>
 SENNIT_INLINE void multiply_tiles() {
-  asm volatile(".byte 0xC4, 0xE2, %c0, %c1, %c2" ::"i"(0x7A ^ kRight << 3), "i"(kOpcode),
+  asm volatile(".byte 0xC4, 0xE2, %c0, %c1, %c2" ::"i"(kPrefix ^ kRight << 3), "i"(kOpcode),
                "i"(0xC0 | kSums << 3 | kLeft));
 }
 
 template <int kSums, int kLeft, int kRight>
 SENNIT_INLINE void dot_tiles() {  // tdpbf16ps
-  multiply_tiles<0x5C, kSums, kLeft, kRight>();
+  multiply_tiles<0x7A, 0x5C, kSums, kLeft, kRight>();
 }
 
-// The left bytes are signed, and the right ones unsigned.
-template <int kSums, int kLeft, int kRight>
-SENNIT_INLINE void dot_byte_tiles() {  // tdpbsud
-  multiply_tiles<0x5E, kSums, kLeft, kRight>();
+// The left bytes are signed.
+template <int kSums, int kLeft, int kRight, bool kIsRightSigned>
+SENNIT_INLINE void dot_byte_tiles() {  // tdpbssd or tdpbsud
+  multiply_tiles<kIsRightSigned ? 0x7B : 0x7A, 0x5E, kSums, kLeft, kRight>();
 }
 
 }  // namespace sennit::SENNIT_ISA

@@ -78,15 +78,19 @@ void dot_tiles() {
   }
 }
 
-template <int kSums, int kLeft, int kRight>
+template <int kSums, int kLeft, int kRight, bool kIsRightSigned>
 void dot_byte_tiles() {
   TileFile& file = tile_file;
   file.check_product(kSums, kLeft, kRight);
   for (int row = 0; row < file.rows(kSums); ++row) {
-    Words& sums = file.registers[kSums][row];
-    for (int step = 0; step < file.rows(kRight); ++step)
-      sums = (Words)dot_bytes(file.registers[kRight][step], Words{} + file.registers[kLeft][row][step],
-                              (Ints)sums);
+    for (int step = 0; step < file.rows(kRight); ++step) {
+      for (int shift = 0; shift < 32; shift += 8) {
+        const int8_t left = file.registers[kLeft][row][step] >> shift;
+        const Words top = file.registers[kRight][step] << (24 - shift);
+        file.registers[kSums][row] +=
+            (Words)((kIsRightSigned ? (Ints)top >> 24 : (Ints)(top >> 24)) * int32_t{left});
+      }
+    }
   }
 }
 

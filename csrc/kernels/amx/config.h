@@ -9,9 +9,9 @@ inline constexpr int kRegisterRows = 16, kRegisterBytes = 64;
 // Registers 0 to 3 hold sums. Two hold rows of x, and two hold weights.
 inline constexpr int kFirstX = 4, kFirstWeights = 6;
 
-// Registers have exactly the rows in use, so that no load passes the end of x. Loading a configuration is
-// slow, and another library on this thread may have loaded its own, so compare with the one in force.
-SENNIT_INLINE void configure_tiles(const int (&heights)[8], int x_bytes) {
+// Loading a configuration is slow, and another library on this thread may have loaded its own, so compare
+// with the one in force.
+SENNIT_INLINE void configure_tiles(const int (&heights)[8]) {
   struct alignas(kCacheLine) {
     uint8_t palette = 1;
     uint8_t reserved[15] = {};
@@ -20,7 +20,7 @@ SENNIT_INLINE void configure_tiles(const int (&heights)[8], int x_bytes) {
   } wanted, current;
   unroll<8>(SENNIT_UNROLLED(i) {
     wanted.rows[i] = heights[i];
-    wanted.bytes[i] = heights[i] == 0 ? 0 : i >= kFirstX && i < kFirstWeights ? x_bytes : kRegisterBytes;
+    wanted.bytes[i] = heights[i] == 0 ? 0 : kRegisterBytes;
   });
   store_tile_config(&current);
   if (std::memcmp(&wanted, &current, sizeof wanted)) load_tile_config(&wanted);

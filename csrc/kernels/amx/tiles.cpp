@@ -1,14 +1,16 @@
 // The bf16 multiplication on AMX. A packed panel is already in the order that a tile register wants.
 #include "kernels/amx/config.h"
+#include "kernels/stream.h"
 #include "kernels/tile.h"
 
 namespace sennit::SENNIT_ISA {
 namespace {
 
-// There are two registers of sums and one of x for each half of the rows.
+// There are two registers of sums and one of x for each half of the rows. They have exactly the rows in use,
+// so that no load passes the end of x.
 SENNIT_INLINE void configure(int rows) {
   const int upper = least(rows, kRegisterRows), lower = rows - upper;
-  configure_tiles({upper, upper, lower, lower, upper, lower, kRegisterRows, kRegisterRows}, kRegisterBytes);
+  configure_tiles({upper, upper, lower, lower, upper, lower, kRegisterRows, kRegisterRows});
 }
 
 // A block's last depth is rounded up. Attention has zero weights there, and checks for NaN afterwards.
@@ -29,7 +31,11 @@ void multiply_registers(const Tile& tile) {
         load_tile<kFirstX + kHalf>(x + kHalf * kRegisterRows * tile.x_stride, tile.x_stride);
         unroll<kWide>(SENNIT_UNROLLED(i) { dot_tiles<2 * kHalf + i, kFirstX + kHalf, kFirstWeights + i>(); });
       });
-      for (int64_t line = 0; line < ahead_step; line += kCacheLine) __builtin_prefetch(ahead + line, 0, 2);
+      if (tile.interleaves) {
+        prefetch_interleaved(ahead, ahead_step);
+      } else {
+        for (int64_t line = 0; line < ahead_step; line += kCacheLine) __builtin_prefetch(ahead + line, 0, 2);
+      }
       x += kRegisterBytes;
       weights += kStepBytes;
       ahead += ahead_step;
