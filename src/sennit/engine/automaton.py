@@ -1,4 +1,4 @@
-"""A compiled grammar, and a bound on how much of their growth all of them keep.
+"""A compiled grammar, and bounds on how much all of them grow.
 
 llguidance's copies of a matcher share one lexer, which keeps every state that a mask has visited. Left alone, it
 takes hundreds of megabytes, and once it passes a limit it fails every reply for good.
@@ -7,12 +7,25 @@ takes hundreds of megabytes, and once it passes a limit it fails every reply for
 from __future__ import annotations
 
 import os
+import resource
 from collections.abc import Callable
-from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary, finalize
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakSet, finalize
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+# While memory is short, a lexer under this share of the bound still needn't wait.
+_SMALL_SHARE = 1 / 64
+
+
+@dataclass(eq=False)
+class Lexer:
+    """Stands for the lexer that some replies share, and lives as long as it does."""
+
+    num_bytes: int = 0  # that the process grew by during its masks
+    certain_bytes: int = 0  # those that can't have been another thread's
 
 
 class Automaton:
@@ -21,6 +34,7 @@ class Automaton:
     def __init__(self, start: LLMatcher, build: Callable[[], LLMatcher], growth: Growth) -> None:
         self.growth = growth
         self.generation = 0  # of its lexer
+        self.lexer = Lexer()
         self._start: LLMatcher | None = start  # never advanced
         self._build = build
 
@@ -35,28 +49,50 @@ class Automaton:
 
     def retire(self) -> None:
         """Later replies get a new lexer. This one is freed with the last reply that has it."""
-        self._start = None
+        self._start, self.lexer = None, Lexer()
         self.generation += 1
-        self.growth.num_bytes.pop(self, None)
+
+
+class Reading(NamedTuple):
+    resident_bytes: int  # of the process
+    touched_bytes: int  # by this thread, for the first time. A huge page counts as a small one.
 
 
 class Growth:
-    """Beyond `max_bytes` in all, the lexer that has grown most is retired."""
+    """What lexers have grown by, judged from the process's memory, because llguidance doesn't tell.
 
-    def __init__(self, max_bytes: int) -> None:
-        self.num_bytes: WeakKeyDictionary[Automaton, int] = WeakKeyDictionary()
-        self._max_bytes = max_bytes
+    Beyond `kept_bytes` in those that new replies would get, the largest is retired. Beyond `max_bytes` more in
+    all, the large ones must wait. One that passes `max_bytes` by itself is too large.
+    """
+
+    def __init__(self, kept_bytes: int, max_bytes: int) -> None:
+        self.max_bytes, self._kept_bytes = max_bytes, kept_bytes
+        self._automata: WeakSet[Automaton] = WeakSet()
+        self._lexers: WeakSet[Lexer] = WeakSet()
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)  # kept, since descriptors may run out later
         finalize(self, os.close, self._statm)
 
-    def resident_bytes(self) -> int:
-        """Of the process, because llguidance doesn't tell a lexer's size."""
-        return int(os.pread(self._statm, 100, 0).split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    def read(self) -> Reading:
+        resident_pages = int(os.pread(self._statm, 100, 0).split()[1])
+        touched_pages = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        return Reading(resident_pages * resource.getpagesize(), touched_pages * resource.getpagesize())
 
-    def add(self, automaton: Automaton, num_bytes: int) -> None:
-        if num_bytes <= 0:
+    def add(self, automaton: Automaton, lexer: Lexer, before: Reading) -> None:
+        now = self.read()
+        if (num_bytes := now.resident_bytes - before.resident_bytes) <= 0:
             return
-        grown = self.num_bytes
-        grown[automaton] = grown.get(automaton, 0) + num_bytes
-        if sum(grown.values()) > self._max_bytes:
-            max(grown.items(), key=lambda item: item[1])[0].retire()
+        lexer.num_bytes += num_bytes
+        lexer.certain_bytes += min(num_bytes, now.touched_bytes - before.touched_bytes)
+        self._automata.add(automaton)
+        self._lexers.add(lexer)
+        kept = list(self._automata)
+        if sum(each.lexer.num_bytes for each in kept) > self._kept_bytes:
+            max(kept, key=lambda each: each.lexer.num_bytes).retire()
+
+    def must_wait(self, lexer: Lexer) -> bool:
+        if lexer.num_bytes <= _SMALL_SHARE * self.max_bytes:
+            return False
+        return sum(each.num_bytes for each in self._lexers) > self._kept_bytes + self.max_bytes
+
+    def is_too_large(self, lexer: Lexer) -> bool:
+        return lexer.certain_bytes > self.max_bytes

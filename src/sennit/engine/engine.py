@@ -63,7 +63,9 @@ class Engine:
         self.intake = Intake(
             tokenizer=tokenizer,
             end_tokens=end_tokens,
-            grammars=Grammars(self.vocab_size, end_tokens),
+            grammars=Grammars(
+                self.vocab_size, end_tokens, max(loaded.weights.num_bytes, loaded.cache.budget.limit_bytes)
+            ),
             generation_config=checkpoint.generation_config,
             checks=PromptChecks(self.vocab_size, loaded.limits),
             refusal_to_generate=refusal_to_generate(loaded),

@@ -29,6 +29,7 @@ MAX_COMPILE_SECONDS = 0.5  # of CPU time, so that a busy machine refuses nothing
 MAX_COMPILE_BYTES = 64 << 20
 # For what compiling took, typically 170 KiB, and as much again for growth. More tokens lead to more states.
 _CACHE_BYTES, _CACHE_BYTES_PER_TOKEN, _CACHE_ENTRIES = 4 << 20, 256, 64
+_GROWTH_DIVISOR, _LEAST_GROWTH_BYTES = 8, 8 << 20  # for the grammars of replies under way
 _POLL_SECONDS = 0.02
 _POSITION = re.compile(r"at \d+\(\d+\): ")
 _LISTING = re.compile(r"\n +\d+ \| .*", re.DOTALL)
@@ -43,7 +44,9 @@ class _Refusal(NamedTuple):
 class Grammars:
     """For one vocabulary, which it indexes at first use. Threads may share one."""
 
-    def __init__(self, vocab_size: int, end_tokens: frozenset[int]) -> None:
+    def __init__(self, vocab_size: int, end_tokens: frozenset[int], model_bytes: int = 0) -> None:
+        """`model_bytes` is the larger of the weights and the cache budget."""
+        self._max_growth = max(model_bytes // _GROWTH_DIVISOR, _LEAST_GROWTH_BYTES)
         self._vocab_size, self._end_tokens = vocab_size, sorted(end_tokens)
         self._vocabulary: Any = None
         self._special_tokens: dict[int, bytes] = {}
@@ -133,7 +136,7 @@ class Grammars:
                 self._special_tokens.setdefault(token, tokens[token])
             for token, spelling in self._special_tokens.items():
                 tokens[token] = spelling
-            self._growth = Growth(self._max_bytes)
+            self._growth = Growth(self._max_bytes, self._max_growth)
             special = self._special_tokens
             speller = Speller(tokenizer, tokens, special)
             self._vocabulary = trial.new_vocabulary(library, tokens, list(special), self._end_tokens, speller)

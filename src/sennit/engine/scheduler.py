@@ -116,19 +116,25 @@ class Scheduler:
         self._is_full, self._has_newcomers = False, True
 
     def schedule(self, max_tokens: int) -> list[Chunk]:
-        """The next step. Sequences that wait for their connector sit it out."""
+        """The next step. Sequences that wait for their connector, or for memory for their grammar, sit it out."""
         if self._archive is not None:
             self._is_full &= not self._archive.is_awaited
             self._archive.collect()
         chunks: list[Chunk] = []
         prefills: list[Sequence] = []
+        oldest = None  # among the constraints of those that decode
         for sequence, lease in self.running.copy().items():
             if sequence.lease is None or (sequence.stream is not None and sequence.is_held):
                 continue
             length = len(sequence.tokens)
             if length > lease.num_computed + 1:
                 prefills.append(sequence)
-            elif len(chunks) < max_tokens and (
+                continue
+            if (constraint := sequence.constraint) is not None:
+                oldest = oldest or constraint
+                if constraint.must_wait_for(oldest):
+                    continue
+            if len(chunks) < max_tokens and (
                 self.cache.reserve(lease, length, length) or self._make_room(sequence, lease, length, chunks)
             ):
                 chunks.append(_chunk(sequence, lease, length, is_first=False))
