@@ -20,7 +20,7 @@ from sennit.server.pooling import EmbeddingBody, EmbeddingCall, RerankBody, Rera
 from sennit.server.responses.body import ResponsesBody
 from sennit.server.responses.call import ResponseCall
 from sennit.server.responses.store import ResponseStore
-from sennit.server.settings import MAX_STORED_BYTES, Settings, memory_share
+from sennit.server.settings import Settings, max_stored_bytes, memory_share
 from sennit.server.wire import ApiError, Json, blaming, renaming
 
 Parsed = TypeVar("Parsed", bound=Body)
@@ -33,8 +33,9 @@ class Api:
         self._engine, self._intake, self._settings = engine, engine.intake, settings
         self._intake.default_params()  # a bad generation_config fails now, not at every request
         self._hidden = HiddenStatesPolicy(engine, settings)
-        self.memory_share = memory_share(engine.token_cost(1).weight_bytes)
-        self.store = ResponseStore(int(self.memory_share * MAX_STORED_BYTES))
+        weight_bytes = engine.token_cost(1).weight_bytes
+        self.memory_share = memory_share(weight_bytes)
+        self.store = ResponseStore(max_stored_bytes(weight_bytes))
         self._created = int(time.time())
 
     def completion(self, given: Any) -> Call:

@@ -14,7 +14,6 @@ MAX_CALL_TOKENS = 1 << 19  # of all a call's prompts, unless one context is long
 MAX_TEXT_TOKENS = 1 << 17  # of text that needn't fit the context, unless that is over half as long
 MAX_REPLY_ENTRIES = 1 << 22  # logprobs and repeated prompt tokens, over all choices
 MAX_INLINE_BYTES = 128 << 20  # of hidden states, before base64
-MAX_STORED_BYTES = 32 << 20  # of the responses that a later request can continue
 _FULL_WEIGHT_BYTES = 128 << 20
 BYTES_PER_BODY_BYTE = 4  # a call keeps its parsed body
 
@@ -23,11 +22,16 @@ LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
 def memory_share(weight_bytes: float) -> float:
-    """The part of the limits on parsed bodies, the queue and stored responses that holds for this model.
+    """The part of the limits on parsed bodies and the queue that holds for this model.
 
     With the whole of them, clients could take more memory than a tiny model's server has when idle.
     """
     return min(max(weight_bytes / _FULL_WEIGHT_BYTES, 0.3), 1)
+
+
+def max_stored_bytes(weight_bytes: float) -> int:
+    """Of the responses that a later request can continue. They stay, so a tiny model's server keeps few."""
+    return int(min(max(weight_bytes / 4, 4 << 20), 32 << 20))
 
 
 @dataclass(frozen=True, kw_only=True)
