@@ -5,6 +5,7 @@ block for each instruction set, which starts with `<!-- isa NAME -->`.
 """
 
 import argparse
+import os
 import re
 import shlex
 import subprocess
@@ -116,7 +117,10 @@ def measure(section: Section, rounds: int | None) -> str | None:
         words += ["--ik-llama", str(section.ik_llama.absolute())]
         command += " --ik-llama FOLDER"
     note(f"Running {command}")
-    done = subprocess.run([sys.executable, *words], stdout=subprocess.PIPE, text=True, cwd=ROOT)
+    environment = os.environ | {"DS_ACCELERATOR": "cpu"}  # or DeepSpeed prints a warning among the figures
+    done = subprocess.run(
+        [sys.executable, *words], stdout=subprocess.PIPE, text=True, cwd=ROOT, env=environment
+    )
     print(done.stdout, flush=True)
     figures = re.sub(r"^Hardware: .*\n", "", done.stdout, flags=re.M).strip()  # the block has its own line
     if done.returncode or not figures:

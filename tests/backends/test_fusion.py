@@ -1,5 +1,9 @@
+import json
+
 import pytest
 
+from benchmarks import many_threads
+from benchmarks.stepping import load, step_after
 from sennit import LLM
 from sennit.backends.cpu import CpuBackend, lowering
 from sennit.backends.cpu.fusion import Chain, RoutedLinears, fuse
@@ -63,3 +67,14 @@ def test_a_chain_ends_before_it_would_write_what_another_row_still_reads(experts
     *_, combine = experts
     in_place, overwrite = ops.Map(combine.out, combine.out), ops.Map(combine.out, combine.sorted)
     assert fuse([combine, in_place, overwrite], ()) == [Chain((combine, in_place)), overwrite]
+
+
+def test_a_decoded_token_of_a_30b_a3b_shape_has_few_phases(tmp_path):
+    narrow = {"num_hidden_layers": 2, "num_experts": 64, "vocab_size": 1024}
+    config = many_threads.SHARED | many_threads.SHAPES["Qwen3-30B-A3B"] | narrow
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = load(tmp_path, load_format="dummy", quantization="int4", threads=1)
+    pool = model.backend.thread_pool
+    pool.begin_model(64)
+    model.executors["main"].run(step_after(model, 512, 1, samples=False))
+    assert 2 * 5 <= pool.end_model().num_phases <= 2 * 8
