@@ -17,7 +17,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from sennit import GenerationError, SamplingParams, StructuredOutputsParams
 from sennit.engine import grammars
 from sennit.engine.allowance import AbandonedError, Allowance, allowance
-from sennit.engine.automaton import Growth, Reading
+from sennit.engine.automaton import Growth
 from sennit.engine.forcing import may_force_much
 from sennit.engine.grammars import Grammars
 from sennit.text import Tokenizer
@@ -140,7 +140,7 @@ def test_a_long_reply_survives_the_end_of_its_lexer(open_llm, monkeypatch):
     monkeypatch.setattr(
         llguidance, "LLParserLimits", partial(llguidance.LLParserLimits, max_lexer_states=9000)
     )
-    monkeypatch.setattr(Growth, "read", lambda self: Reading(0, 0))
+    monkeypatch.setattr(Growth, "resident_bytes", lambda self: 0)
     start = start_of(open_llm(), EVER_NEW_STATES)
     walk(start.copy(), 0, 1500)
     walk(start.copy(), 1, 3500)
@@ -149,7 +149,7 @@ def test_a_long_reply_survives_the_end_of_its_lexer(open_llm, monkeypatch):
 
 def test_the_grammar_that_grew_most_is_dropped_and_its_reply_goes_on(open_llm, monkeypatch):
     readings = itertools.count(step=1 << 16)
-    monkeypatch.setattr(Growth, "read", lambda self: Reading(next(readings), 0))
+    monkeypatch.setattr(Growth, "resident_bytes", lambda self: next(readings))
     llm = open_llm()
     small, large = start_of(llm, "[ab]*"), start_of(llm, EVER_NEW_STATES)
     walk(small.copy(), 0, 5)
@@ -158,41 +158,40 @@ def test_the_grammar_that_grew_most_is_dropped_and_its_reply_goes_on(open_llm, m
     assert start_of(llm, "[ab]*") is small and start_of(llm, EVER_NEW_STATES) is not large
 
 
-def grow_by_mask(monkeypatch, num_bytes, *, is_certain):
-    readings = itertools.count(step=num_bytes)
-    monkeypatch.setattr(Growth, "read", lambda self: Reading(now := next(readings), now * is_certain))
-
-
-def test_grammars_that_outgrow_their_memory_together_take_turns_and_give_the_same_replies(
-    open_llm, monkeypatch
-):
-    params = [constrained(60, regex=f"[ab]{{60}}{index}") for index in range(8)]
-    expected = [output.outputs for output in open_llm().generate(["Go"] * 8, params)]
-    grow_by_mask(monkeypatch, 1 << 17, is_certain=True)
-    llm, totals, add = open_llm(cache_memory="64MiB", speculation=False), [], Growth.add
+@pytest.fixture
+def totals(monkeypatch):
+    """What all lexers hold after each mask, in MiB, when one seems to take a quarter of that."""
+    readings, add, seen = itertools.count(step=1 << 18), Growth.add, []
 
     def watch(growth, *arguments):
         add(growth, *arguments)
-        totals.append(sum(lexer.num_bytes for lexer in growth._lexers))
+        seen.append(sum(lexer.num_bytes for lexer in growth._lexers) >> 20)
 
+    monkeypatch.setattr(Growth, "resident_bytes", lambda self: next(readings))
     monkeypatch.setattr(Growth, "add", watch)
+    return seen
+
+
+@pytest.mark.parametrize(("num_grammars", "n"), [(1, 1), (1, 4), (3, 1)])
+def test_replies_move_to_a_new_lexer_and_stay_the_same(open_llm, request, monkeypatch, num_grammars, n):
+    params = [constrained(240, n, regex=f"[ab]{{240}}{index}") for index in range(num_grammars)]
+    expected = [output.outputs for output in open_llm().generate(["Go"] * num_grammars, params)]
+    totals, llm = request.getfixturevalue("totals"), open_llm(cache_memory="64MiB", speculation=False)
+    monkeypatch.setattr(Growth, "may_replay", True)
+    assert [output.outputs for output in llm.generate(["Go"] * num_grammars, params)] == expected
+    assert llm.stats().num_steps < 250 and max(totals) < 20
+
+
+def test_where_replays_dont_help_large_grammars_take_turns_and_others_go_on(open_llm, request, monkeypatch):
+    params = [constrained(60, regex=f"[ab]{{60}}{index}") for index in range(8)]
+    expected = [output.outputs for output in open_llm().generate(["Go"] * 8, params)]
+    totals, llm = request.getfixturevalue("totals"), open_llm(cache_memory="64MiB", speculation=False)
+    monkeypatch.setattr(Growth, "may_replay", False)
     assert [output.outputs for output in llm.generate(["Go"] * 8, params)] == expected
-    assert llm.stats().num_steps > 4 * 60
-    assert max(totals) < (4 + 8 + 8 + 2) << 20 < 8 * 60 << 17
-
-
-def test_a_grammar_fails_only_for_its_own_growth(open_llm, monkeypatch):
-    llm = open_llm(cache_memory="64MiB", speculation=False)
-    grow_by_mask(monkeypatch, 1 << 17, is_certain=False)
-    assert len(llm.generate("Go", constrained(240, regex="[ab]{240}"))[0].outputs[0].text) == 240
-    grow_by_mask(monkeypatch, 1 << 17, is_certain=True)
-    assert (
-        len(llm.generate("Go", constrained(100, regex="[ab]{100}"))[0].outputs[0].text) == 100
-    )  # by a replay
-    with pytest.raises(
-        GenerationError, match=r"passed a limit \(it grew by over 8 MiB; .* raise cache_memory"
-    ):
-        llm.generate("Go", constrained(240, regex="[ab]{239}"))
+    assert llm.stats().num_steps > 3 * 60 and max(totals) < 4 + 32 + 15 + 2 < 8 * 15
+    large, small = start_of(llm, "[ab]*").copy(), start_of(llm, "[ab]*").copy()
+    walk(large, 0, 200)
+    assert large.needs_turn and not small.needs_turn
 
 
 def test_a_mask_needs_no_free_descriptor(llm):
@@ -338,7 +337,7 @@ def test_drafts_get_the_masks_of_plain_steps_without_copying_the_parser(
         plain.accept(tokens[-1])
 
     drafting, copies, num_rows = start.copy(), [], 0
-    monkeypatch.setattr(start.automaton, "_start", Watched(start.automaton._start, copies))
+    monkeypatch.setattr(start.automaton.lexer, "start", Watched(start.automaton.lexer.start, copies))
     for index, token in enumerate(tokens):
         drafting.allowed([rng.choice(allowed_tokens(masks[index])), rng.choice(tokens)])
         rows = drafting.allowed(tokens[index : index + 3]).tolist()

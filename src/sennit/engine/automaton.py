@@ -7,92 +7,121 @@ takes hundreds of megabytes, and once it passes a limit it fails every reply for
 from __future__ import annotations
 
 import os
-import resource
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 from weakref import WeakSet, finalize
+
+from sennit import heap
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-# While memory is short, a lexer under this share of the bound still needn't wait.
-_SMALL_SHARE = 1 / 64
+# Shares of the bound on all growth: where replaying begins, and what is too little to replay or to wait for.
+_REPLAYING_SHARE, _SMALL_SHARE = 1 / 4, 1 / 256
+_TRIMMED_BYTES = 1 << 20
 
 
 @dataclass(eq=False)
 class Lexer:
     """Stands for the lexer that some replies share, and lives as long as it does."""
 
-    num_bytes: int = 0  # that the process grew by during its masks
-    certain_bytes: int = 0  # those that can't have been another thread's
+    start: LLMatcher | None = None  # never advanced
+    num_bytes: int = 0  # that it has grown by
+    replayed_bytes: int = 0  # those that a replay would take again
+    successor: Lexer | None = None  # which its replies are moving to
 
 
 class Automaton:
-    """The matcher that replies start from. It is for the engine's thread."""
+    """The lexer that new replies get. It is for the engine's thread."""
 
     def __init__(self, start: LLMatcher, build: Callable[[], LLMatcher], growth: Growth) -> None:
         self.growth = growth
         self.generation = 0  # of its lexer
-        self.lexer = Lexer()
-        self._start: LLMatcher | None = start  # never advanced
+        self.lexer = Lexer(start)
         self._build = build
 
     @property
     def is_built(self) -> bool:
-        return self._start is not None
+        return self.lexer.start is not None
 
-    def new_matcher(self) -> LLMatcher:
-        if self._start is None:
-            self._start = self._build()
-        return self._start.deep_copy()
+    def new_matcher(self, lexer: Lexer) -> LLMatcher:
+        if lexer.start is None:
+            lexer.start = self._build()
+        return lexer.start.deep_copy()
 
     def retire(self) -> None:
         """Later replies get a new lexer. This one is freed with the last reply that has it."""
-        self._start, self.lexer = None, Lexer()
+        self.lexer = Lexer()
         self.generation += 1
 
 
-class Reading(NamedTuple):
-    resident_bytes: int  # of the process
-    touched_bytes: int  # by this thread, for the first time. A huge page counts as a small one.
-
-
 class Growth:
-    """What lexers have grown by, judged from the process's memory, because llguidance doesn't tell.
+    """Three remedies, from the cheapest on. None fails a reply or changes it.
 
-    Beyond `kept_bytes` in those that new replies would get, the largest is retired. Beyond `max_bytes` more in
-    all, the large ones must wait. One that passes `max_bytes` by itself is too large.
+    Beyond `kept_bytes` in the lexers that new replies would get, the largest is retired. Beyond a part of
+    `max_bytes` more, the largest one's replies are replayed on a new lexer, which gets only the states near
+    their paths. Beyond all of it, the replies that have grown much take turns.
     """
 
     def __init__(self, kept_bytes: int, max_bytes: int) -> None:
-        self.max_bytes, self._kept_bytes = max_bytes, kept_bytes
+        self._kept_bytes, self._max_bytes = kept_bytes, max_bytes
         self._automata: WeakSet[Automaton] = WeakSet()
         self._lexers: WeakSet[Lexer] = WeakSet()
+        self._next_replay_time = 0.0
+        self._untrimmed_bytes = 0  # of the lexers in use, and of those freed since the last trim
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)  # kept, since descriptors may run out later
         finalize(self, os.close, self._statm)
 
-    def read(self) -> Reading:
-        resident_pages = int(os.pread(self._statm, 100, 0).split()[1])
-        touched_pages = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-        return Reading(resident_pages * resource.getpagesize(), touched_pages * resource.getpagesize())
+    def resident_bytes(self) -> int:
+        """Of the process, because llguidance doesn't tell a lexer's size."""
+        return int(os.pread(self._statm, 100, 0).split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
-    def add(self, automaton: Automaton, lexer: Lexer, before: Reading) -> None:
-        now = self.read()
-        if (num_bytes := now.resident_bytes - before.resident_bytes) <= 0:
+    def _release_freed(self) -> None:
+        """A lexer could otherwise grow into a freed one's memory unnoticed."""
+        if self._untrimmed_bytes - (total := _total(self._lexers)) > _TRIMMED_BYTES:
+            heap.trim()
+            self._untrimmed_bytes = total
+
+    def add(self, automaton: Automaton, lexer: Lexer, num_bytes: int) -> None:
+        if num_bytes <= 0:
             return
         lexer.num_bytes += num_bytes
-        lexer.certain_bytes += min(num_bytes, now.touched_bytes - before.touched_bytes)
+        self._untrimmed_bytes += num_bytes
         self._automata.add(automaton)
         self._lexers.add(lexer)
-        kept = list(self._automata)
-        if sum(each.lexer.num_bytes for each in kept) > self._kept_bytes:
-            max(kept, key=lambda each: each.lexer.num_bytes).retire()
+        if _total(each.lexer for each in self._automata) > self._kept_bytes:
+            max(self._automata, key=lambda each: each.lexer.num_bytes).retire()
+        self._release_freed()
+        staying = [each for each in self._lexers if each.successor is None]
+        if _total(staying) > self._kept_bytes + _REPLAYING_SHARE * self._max_bytes:
+            # A lexer must double between replays, so that they cost no more in all than its growth did.
+            largest = max(staying, key=lambda each: each.num_bytes - 2 * each.replayed_bytes)
+            if largest.num_bytes - 2 * largest.replayed_bytes > _SMALL_SHARE * self._max_bytes:
+                largest.successor = Lexer()
+                for each in self._automata:
+                    if each.lexer is largest:
+                        each.retire()
 
-    def must_wait(self, lexer: Lexer) -> bool:
-        if lexer.num_bytes <= _SMALL_SHARE * self.max_bytes:
-            return False
-        return sum(each.num_bytes for each in self._lexers) > self._kept_bytes + self.max_bytes
+    @property
+    def may_replay(self) -> bool:
+        return time.perf_counter() >= self._next_replay_time
 
-    def is_too_large(self, lexer: Lexer) -> bool:
-        return lexer.certain_bytes > self.max_bytes
+    @contextmanager
+    def replaying(self, lexer: Lexer) -> Iterator[None]:
+        """A pause follows that is as long, so that a step never waits for many replays."""
+        started, before = time.perf_counter(), self.resident_bytes()
+        yield
+        lexer.replayed_bytes += max(self.resident_bytes() - before, 0)
+        self._next_replay_time = 2 * time.perf_counter() - started
+
+    def is_short_for(self, own_bytes: int) -> bool:
+        """Whether a reply that has added so much must wait for its turn."""
+        is_large = own_bytes > _SMALL_SHARE * self._max_bytes
+        return is_large and _total(self._lexers) > self._kept_bytes + self._max_bytes
+
+
+def _total(lexers: Iterable[Lexer]) -> int:
+    return sum(lexer.num_bytes for lexer in lexers)

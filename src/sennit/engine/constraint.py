@@ -27,8 +27,8 @@ class Constraint:
         self.num_bytes = num_bytes  # that compiling took
         self.automaton = automaton
         self._own: LLMatcher | None = None
-        self._lexer = Lexer()  # that of `_own`
-        self._is_too_large = False
+        self.lexer = Lexer()  # that of `_own`
+        self._grown_bytes = 0
         self._may_retry = True
         self._tokens: list[int] = []
         self._can_look_ahead = True
@@ -44,38 +44,39 @@ class Constraint:
 
     @property
     def passed_limit(self) -> str | None:
-        """Which limit ended the reply, if one did."""
-        if self._is_too_large:
-            return f"it grew by over {self.automaton.growth.max_bytes >> 20} MiB; simplify it, or raise cache_memory"
+        """Which of llguidance's limits ended the reply, if one did."""
         error = self._matcher.get_error()
         return None if not error or is_dead_end(error) else error.splitlines()[0][:200]
 
-    def must_wait_for(self, oldest: Constraint) -> bool:
-        """While grammars are short of memory, only the oldest reply's goes on growing, until it ends and frees some."""
-        return self._lexer is not oldest._lexer and self.automaton.growth.must_wait(self._lexer)
+    @property
+    def needs_turn(self) -> bool:
+        """Grammars are short of memory, and this reply has added much."""
+        return self.automaton.growth.is_short_for(self._grown_bytes)
 
     def allowed(self, draft: Sequence[int] = ()) -> NDArray[np.int32]:
         """A row of bits for the tokens that may come next, then one after each drafted token that fits."""
         growth = self.automaton.growth
-        before = growth.read()
+        before = growth.resident_bytes()
+        if (successor := self.lexer.successor) is not None and growth.may_replay:
+            with growth.replaying(successor):
+                self._replay(successor)
         rows = self._masks(draft)
         if self._retire_if_broken() and self._may_retry:  # other replies may have broken it
             self._own, self._may_retry = None, False
             rows = self._masks(())
             self._retire_if_broken()
-        self._is_too_large = growth.is_too_large(self._lexer)
-        growth.add(self.automaton, self._lexer, before)
-        return np.zeros_like(rows[:1]) if self._is_too_large else rows
+        num_bytes = max(growth.resident_bytes() - before, 0)
+        self._grown_bytes += num_bytes
+        growth.add(self.automaton, self.lexer, num_bytes)
+        return rows
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._tokens.append(token)
 
     def _retire_if_broken(self) -> bool:
-        is_broken = "lexer error" in self._matcher.get_error() or self.automaton.growth.is_too_large(
-            self._lexer
-        )
-        if is_broken and self._lexer is self.automaton.lexer:
+        is_broken = "lexer error" in self._matcher.get_error()
+        if is_broken and self.lexer is self.automaton.lexer:
             self.automaton.retire()
         return is_broken
 
@@ -86,12 +87,14 @@ class Constraint:
 
     @property
     def _matcher(self) -> LLMatcher:
-        if self._own is None:
-            self._own, self._lexer = self.automaton.new_matcher(), self.automaton.lexer
-            for index, token in enumerate(self._tokens, 1):
-                if index % _REPLAYED_PER_MASK == 0:
-                    self._own.compute_bitmask()
-                self._own.consume_token(token)
+        return self._replay(self.automaton.lexer) if self._own is None else self._own
+
+    def _replay(self, lexer: Lexer) -> LLMatcher:
+        self._own, self.lexer = self.automaton.new_matcher(lexer), lexer
+        for index, token in enumerate(self._tokens, 1):
+            if index % _REPLAYED_PER_MASK == 0:
+                self._own.compute_bitmask()
+            self._own.consume_token(token)
         return self._own
 
     def _masks_after(self, draft: Sequence[int]) -> list[NDArray[np.int32]]:

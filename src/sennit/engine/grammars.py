@@ -29,7 +29,7 @@ MAX_COMPILE_SECONDS = 0.5  # of CPU time, so that a busy machine refuses nothing
 MAX_COMPILE_BYTES = 64 << 20
 # For what compiling took, typically 170 KiB, and as much again for growth. More tokens lead to more states.
 _CACHE_BYTES, _CACHE_BYTES_PER_TOKEN, _CACHE_ENTRIES = 4 << 20, 256, 64
-_GROWTH_DIVISOR, _LEAST_GROWTH_BYTES = 8, 8 << 20  # for the grammars of replies under way
+_LEAST_GROWTH_BYTES = 32 << 20  # for the grammars of replies under way
 _POLL_SECONDS = 0.02
 _POSITION = re.compile(r"at \d+\(\d+\): ")
 _LISTING = re.compile(r"\n +\d+ \| .*", re.DOTALL)
@@ -46,7 +46,7 @@ class Grammars:
 
     def __init__(self, vocab_size: int, end_tokens: frozenset[int], model_bytes: int = 0) -> None:
         """`model_bytes` is the larger of the weights and the cache budget."""
-        self._max_growth = max(model_bytes // _GROWTH_DIVISOR, _LEAST_GROWTH_BYTES)
+        self._max_growth = max(model_bytes // 2, _LEAST_GROWTH_BYTES)
         self._vocab_size, self._end_tokens = vocab_size, sorted(end_tokens)
         self._vocabulary: Any = None
         self._special_tokens: dict[int, bytes] = {}

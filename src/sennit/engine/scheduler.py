@@ -122,7 +122,7 @@ class Scheduler:
             self._archive.collect()
         chunks: list[Chunk] = []
         prefills: list[Sequence] = []
-        oldest = None  # among the constraints of those that decode
+        turn = None  # the lexer of the oldest reply that needs one
         for sequence, lease in self.running.copy().items():
             if sequence.lease is None or (sequence.stream is not None and sequence.is_held):
                 continue
@@ -130,9 +130,9 @@ class Scheduler:
             if length > lease.num_computed + 1:
                 prefills.append(sequence)
                 continue
-            if (constraint := sequence.constraint) is not None:
-                oldest = oldest or constraint
-                if constraint.must_wait_for(oldest):
+            if (constraint := sequence.constraint) is not None and constraint.needs_turn:
+                turn = turn or constraint.lexer
+                if constraint.lexer is not turn:
                     continue
             if len(chunks) < max_tokens and (
                 self.cache.reserve(lease, length, length) or self._make_room(sequence, lease, length, chunks)

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
+from sennit import heap
 from sennit.engine.allowance import AbandonedError, Allowance, OverAllowanceError, allowance
 from sennit.errors import SennitError
-from sennit.server import heap
 from sennit.server.call import Call
 from sennit.server.settings import BYTES_PER_BODY_BYTE, Settings
 from sennit.server.uploads import Upload, Uploads

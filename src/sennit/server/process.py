@@ -16,9 +16,10 @@ from typing import Self
 import uvicorn
 from fastapi import FastAPI
 
+from sennit import heap
 from sennit.engine.engine import Engine
 from sennit.errors import InvalidArgumentError
-from sennit.server import heap, summaries
+from sennit.server import summaries
 from sennit.server.connections import IDLE_SECONDS, LoopErrors, Sweeper
 from sennit.server.lobby import Lobby
 from sennit.server.logs import address_log
