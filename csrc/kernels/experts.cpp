@@ -12,9 +12,10 @@ constexpr int32_t kTaken = INT32_MIN;
 
 SENNIT_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
 
+// The two zeros are equal. NaN of either sign is first, so that it reaches the result.
 SENNIT_INLINE Ints to_ranks(Vec values) {
-  const Ints bits = (Ints)(values + 0.0f);  // the two zeros are equal
-  return larger(bits ^ (bits >> 31 & INT32_MAX), Ints{} + (kTaken + 1));
+  const Ints bits = (Ints)(values + 0.0f);
+  return values == values ? bits ^ (bits >> 31 & INT32_MAX) : Ints{} + INT32_MAX;
 }
 
 SENNIT_INLINE float from_rank(int32_t rank) { return ((Vec)(Ints{} + (rank ^ (rank >> 31 & INT32_MAX))))[0]; }

@@ -109,15 +109,6 @@ bool detect_byte_dot(int) { return false; }
 void add_native(KernelList&) {}
 #endif
 
-// Linux refuses AMX to a process that has a signal stack too small for the tiles.
-bool is_granted([[maybe_unused]] const Kernels& kernels) {
-#if defined(SENNIT_AVX512) && defined(__linux__)
-  constexpr int kRequestPermission = 0x1023;
-  if (&kernels == &amx::kKernels) return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-#endif
-  return true;
-}
-
 }  // namespace
 
 bool has_byte_dot(int vector_bytes) {
@@ -152,13 +143,19 @@ KernelList available_kernels() {
 }
 
 const Kernels& enabled(const Kernels& kernels) {
-  require(is_granted(kernels), "the system refused this process the use of AMX; unset SENNIT_ISA");
+#if defined(SENNIT_AVX512) && defined(__linux__)
+  constexpr int kRequestPermission = 0x1023;
+  require(
+      &kernels != &amx::kKernels || syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0,
+      "the system refused this process the use of AMX, as Linux does if a thread has a small signal stack; "
+      "set SENNIT_ISA=avx512, and start any job anew");
+#endif
   return kernels;
 }
 
 const Kernels& select_kernels(std::string name) {
   if (const char* forced = std::getenv("SENNIT_ISA"); name.empty() && forced) name = forced;
-  KernelList found = available_kernels();
+  const KernelList found = available_kernels();
   std::string names;
   for (const Kernels* kernels : found) {
     if (name == kernels->name) return *kernels;
@@ -166,7 +163,6 @@ const Kernels& select_kernels(std::string name) {
   }
   require(name.empty(), "SENNIT_ISA is '", name, "', which this CPU can't run; unset it or choose from ",
           names);
-  if (!is_granted(*found.back())) found.pop_back();
   return *found.back();
 }
 

@@ -157,6 +157,14 @@ def test_logits_that_are_not_finite_stay_in_their_rows(kernels, rng, routing):
     assert_same_bits(routed.weights[4:], clean.weights[4:])
 
 
+@pytest.mark.parametrize("nan", [np.nan, -np.nan])
+def test_a_nan_of_either_sign_reaches_the_weights(kernels, nan):
+    logits = np.zeros((1, EXPERTS), np.float32)
+    logits[0, 5] = nan
+    routed = Routed(kernels, logits, np.ones((1, HIDDEN)), Routing())
+    assert routed.run()[0, 0] == 5 and np.isnan(read(routed.weights)[0, 0])
+
+
 def test_ties_go_to_the_first_experts(kernels):
     routed = Routed(kernels, np.zeros((1, EXPERTS)), np.ones((1, HIDDEN)), Routing())
     assert routed.run().tolist() == [[0, 1, 2]]

@@ -50,14 +50,14 @@ def test_linear_is_the_product_with_the_same_bits_for_any_rows(kernels, name, rn
     inputs = two_spans(name)
     stored = random_blocks(rng, name, 35, inputs)
     matrix, weights = packed(kernels, name, inputs, stored), np.float64(dequantize(stored, name))
-    x = rng.normal(size=(27, inputs)) / (weights.std() * inputs**0.5)
+    x = rng.normal(size=(70, inputs)) / (weights.std() * inputs**0.5)
     whole = product(kernels, matrix, x, threads=2)
     assert_close(whole, in_bytes(x, 32 if name in FLAT else 256) @ weights.T, error=SUM_ERROR)
-    for rows in range(1, 14):
+    for rows in (*range(1, 14), 24, 25, 32, 33):
         assert_same_bits(product(kernels, matrix, x[-rows:]), whole[-rows:])
 
 
-@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("rows", [1, 9, 25])
 def test_the_largest_sums_overflow_nothing(kernels, name, rng, rows):
     """Each row of x is 127 or -127 throughout, with the signs of one output's weights or against them."""
     stored = random_blocks(rng, name, 8, 256, fills=[0x00, 0xFF, 0x77, 0x88])
@@ -69,9 +69,10 @@ def test_the_largest_sums_overflow_nothing(kernels, name, rng, rows):
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q5_1"])
-def test_a_bad_activation_spoils_its_own_row_only(kernels, name, rng):
+@pytest.mark.parametrize("rows", [15, 35])
+def test_a_bad_activation_spoils_its_own_row_only(kernels, name, rng, rows):
     matrix = packed(kernels, name, 512, random_blocks(rng, name, 33, 512))
-    x = rng.normal(size=(15, 512))
+    x = rng.normal(size=(rows, 512))
     clean = product(kernels, matrix, x)
     x[3, 300], x[4] = np.inf, 0
     out = product(kernels, matrix, x)
