@@ -15,7 +15,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from sennit import GenerationError, SamplingParams, StructuredOutputsParams
-from sennit.engine import grammars
+from sennit.engine import constraint, grammars
 from sennit.engine.allowance import AbandonedError, Allowance, allowance
 from sennit.engine.automaton import Growth
 from sennit.engine.forcing import may_force_much
@@ -27,8 +27,8 @@ from tests.support.families import VOCAB_SIZE
 from tests.support.tokenizer import EOS
 
 
-def constrained(max_tokens=60, n=1, **constraint):
-    structured = StructuredOutputsParams(**constraint)
+def constrained(max_tokens=60, n=1, **fields):
+    structured = StructuredOutputsParams(**fields)
     return SamplingParams(structured_outputs=structured, max_tokens=max_tokens, n=n, seed=0)
 
 
@@ -192,6 +192,24 @@ def test_where_replays_dont_help_large_grammars_take_turns_and_others_go_on(open
     large, small = start_of(llm, "[ab]*").copy(), start_of(llm, "[ab]*").copy()
     walk(large, 0, 200)
     assert large.needs_turn and not small.needs_turn
+
+
+def test_a_replay_goes_in_slices_and_one_that_fails_costs_the_reply_nothing(open_llm, monkeypatch):
+    monkeypatch.setattr(Growth, "may_replay", True)
+    monkeypatch.setattr(constraint, "_SLICE_SECONDS", 0)
+    llm = open_llm()
+    for fails in (False, True):
+        reply = start_of(llm, f"[ab]*{fails}").copy()
+        for token in llm.get_tokenizer().encode("a", add_special_tokens=False) * 40:
+            reply.accept(token)
+        first, mask = reply.lexer, reply.allowed()
+        if fails:
+            monkeypatch.setattr(reply.automaton, "_build", start_of(llm, "b*").automaton._build)
+        first.is_spent, moved = True, []
+        for _ in range(4):
+            assert (reply.allowed() == mask).all()
+            moved.append(reply.lexer is not first)
+        assert moved == [False, False, not fails, not fails]
 
 
 def test_a_mask_needs_no_free_descriptor(llm):

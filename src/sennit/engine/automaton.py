@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
-from weakref import WeakSet, finalize
+from weakref import WeakSet, finalize, ref
 
 from sennit import heap
 
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 # Shares of the bound on all growth: where replaying begins, and what is too little to replay or to wait for.
 _REPLAYING_SHARE, _SMALL_SHARE = 1 / 4, 1 / 256
-_TRIMMED_BYTES = 1 << 20
+_LEAST_BYTES = 1 << 20  # that are worth trimming, or waiting for
+_MOST_LEXER_BYTES = 64 << 20  # about half of where llguidance's limit on states would fail its replies
 
 
 @dataclass(eq=False)
@@ -31,7 +32,12 @@ class Lexer:
     start: LLMatcher | None = None  # never advanced
     num_bytes: int = 0  # that it has grown by
     replayed_bytes: int = 0  # those that a replay would take again
-    successor: Lexer | None = None  # which its replies are moving to
+    is_spent: bool = False  # its replies are to move to another
+
+    @property
+    def spare_bytes(self) -> int:
+        """It must double between replays, so that they cost no more in all than its growth did."""
+        return self.num_bytes - 2 * self.replayed_bytes
 
 
 class Automaton:
@@ -42,6 +48,7 @@ class Automaton:
         self.generation = 0  # of its lexer
         self.lexer = Lexer(start)
         self._build = build
+        self._refuge = ref(Lexer())
 
     @property
     def is_built(self) -> bool:
@@ -52,6 +59,12 @@ class Automaton:
             lexer.start = self._build()
         return lexer.start.deep_copy()
 
+    def refuge(self) -> Lexer:
+        """Where the replies of spent lexers move to. It lives only while one has it."""
+        if (lexer := self._refuge()) is None or lexer.is_spent:
+            self._refuge = ref(lexer := Lexer())
+        return lexer
+
     def retire(self) -> None:
         """Later replies get a new lexer. This one is freed with the last reply that has it."""
         self.lexer = Lexer()
@@ -59,7 +72,7 @@ class Automaton:
 
 
 class Growth:
-    """Three remedies, from the cheapest on. None fails a reply or changes it.
+    """Three remedies, from the cheapest on. None changes a reply.
 
     Beyond `kept_bytes` in the lexers that new replies would get, the largest is retired. Beyond a part of
     `max_bytes` more, the largest one's replies are replayed on a new lexer, which gets only the states near
@@ -81,7 +94,7 @@ class Growth:
 
     def _release_freed(self) -> None:
         """A lexer could otherwise grow into a freed one's memory unnoticed."""
-        if self._untrimmed_bytes - (total := _total(self._lexers)) > _TRIMMED_BYTES:
+        if self._untrimmed_bytes - (total := _total(self._lexers)) > _LEAST_BYTES:
             heap.trim()
             self._untrimmed_bytes = total
 
@@ -95,31 +108,37 @@ class Growth:
         if _total(each.lexer for each in self._automata) > self._kept_bytes:
             max(self._automata, key=lambda each: each.lexer.num_bytes).retire()
         self._release_freed()
-        staying = [each for each in self._lexers if each.successor is None]
-        if _total(staying) > self._kept_bytes + _REPLAYING_SHARE * self._max_bytes:
-            # A lexer must double between replays, so that they cost no more in all than its growth did.
-            largest = max(staying, key=lambda each: each.num_bytes - 2 * each.replayed_bytes)
-            if largest.num_bytes - 2 * largest.replayed_bytes > _SMALL_SHARE * self._max_bytes:
-                largest.successor = Lexer()
-                for each in self._automata:
-                    if each.lexer is largest:
-                        each.retire()
+        staying = [each for each in self._lexers if not each.is_spent]
+        if lexer.num_bytes > _MOST_LEXER_BYTES and lexer.spare_bytes > 0:
+            self._spend(lexer)
+        elif _total(staying) > self._kept_bytes + _REPLAYING_SHARE * self._max_bytes:
+            largest = max(staying, key=lambda each: each.spare_bytes)
+            if largest.spare_bytes > _SMALL_SHARE * self._max_bytes:
+                self._spend(largest)
+
+    def _spend(self, lexer: Lexer) -> None:
+        lexer.is_spent = True
+        for automaton in self._automata:
+            if automaton.lexer is lexer:
+                automaton.retire()
 
     @property
     def may_replay(self) -> bool:
         return time.perf_counter() >= self._next_replay_time
 
     @contextmanager
-    def replaying(self, lexer: Lexer) -> Iterator[None]:
+    def replaying(self, automaton: Automaton, lexer: Lexer) -> Iterator[None]:
         """A pause follows that is as long, so that a step never waits for many replays."""
         started, before = time.perf_counter(), self.resident_bytes()
         yield
-        lexer.replayed_bytes += max(self.resident_bytes() - before, 0)
+        num_bytes = max(self.resident_bytes() - before, 0)
+        lexer.replayed_bytes += num_bytes
+        self.add(automaton, lexer, num_bytes)
         self._next_replay_time = 2 * time.perf_counter() - started
 
     def is_short_for(self, own_bytes: int) -> bool:
         """Whether a reply that has added so much must wait for its turn."""
-        is_large = own_bytes > _SMALL_SHARE * self._max_bytes
+        is_large = own_bytes > max(_SMALL_SHARE * self._max_bytes, _LEAST_BYTES)
         return is_large and _total(self._lexers) > self._kept_bytes + self._max_bytes
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -15,11 +17,31 @@ if TYPE_CHECKING:
 
 # Only a mask renews the lexer's allowance of work, so a replay computes one now and then.
 _REPLAYED_PER_MASK = 16
+_SLICE_SECONDS = 0.05
 
 
 def is_dead_end(error: str) -> bool:
     """Whether llguidance found no token to allow. Its other errors in mid-reply are limits."""
     return error.startswith("NoExtension")
+
+
+class _Replay:
+    def __init__(self, automaton: Automaton, lexer: Lexer) -> None:
+        self.matcher, self.lexer = automaton.new_matcher(lexer), lexer
+        self._num_tokens = 0
+
+    def catch_up(self, tokens: list[int], seconds: float) -> bool:
+        """False if the time ran out first."""
+        deadline = time.perf_counter() + seconds
+        for token in tokens[self._num_tokens :]:
+            self._num_tokens += 1
+            is_due = self._num_tokens % _REPLAYED_PER_MASK == 0
+            if is_due:
+                self.matcher.compute_bitmask()
+            self.matcher.consume_token(token)
+            if is_due and time.perf_counter() > deadline:
+                return False
+        return True
 
 
 class Constraint:
@@ -29,6 +51,8 @@ class Constraint:
         self._own: LLMatcher | None = None
         self.lexer = Lexer()  # that of `_own`
         self._grown_bytes = 0
+        self._move: _Replay | None = None
+        self._may_move = True
         self._may_retry = True
         self._tokens: list[int] = []
         self._can_look_ahead = True
@@ -53,13 +77,26 @@ class Constraint:
         """Grammars are short of memory, and this reply has added much."""
         return self.automaton.growth.is_short_for(self._grown_bytes)
 
+    def leave_spent_lexer(self) -> None:
+        """Does a slice of the replay. If that passes one of llguidance's limits, the reply stays where it is."""
+        automaton = self.automaton
+        if not (self.lexer.is_spent and self._may_move and automaton.growth.may_replay):
+            return
+        lexer = automaton.refuge() if self._move is None else self._move.lexer
+        with automaton.growth.replaying(automaton, lexer):
+            self._move = move = self._move or _Replay(automaton, lexer)
+            if not move.catch_up(self._tokens, _SLICE_SECONDS):
+                return
+            move.matcher.compute_bitmask()
+        self._move, self._may_move = None, not move.matcher.is_error()
+        if self._may_move:
+            self._own, self.lexer = move.matcher, lexer
+
     def allowed(self, draft: Sequence[int] = ()) -> NDArray[np.int32]:
         """A row of bits for the tokens that may come next, then one after each drafted token that fits."""
         growth = self.automaton.growth
+        self.leave_spent_lexer()
         before = growth.resident_bytes()
-        if (successor := self.lexer.successor) is not None and growth.may_replay:
-            with growth.replaying(successor):
-                self._replay(successor)
         rows = self._masks(draft)
         if self._retire_if_broken() and self._may_retry:  # other replies may have broken it
             self._own, self._may_retry = None, False
@@ -87,14 +124,10 @@ class Constraint:
 
     @property
     def _matcher(self) -> LLMatcher:
-        return self._replay(self.automaton.lexer) if self._own is None else self._own
-
-    def _replay(self, lexer: Lexer) -> LLMatcher:
-        self._own, self.lexer = self.automaton.new_matcher(lexer), lexer
-        for index, token in enumerate(self._tokens, 1):
-            if index % _REPLAYED_PER_MASK == 0:
-                self._own.compute_bitmask()
-            self._own.consume_token(token)
+        if self._own is None:
+            replay = _Replay(self.automaton, self.automaton.lexer)
+            replay.catch_up(self._tokens, math.inf)
+            self._own, self.lexer, self._move = replay.matcher, replay.lexer, None
         return self._own
 
     def _masks_after(self, draft: Sequence[int]) -> list[NDArray[np.int32]]:

@@ -133,6 +133,7 @@ class Scheduler:
             if (constraint := sequence.constraint) is not None and constraint.needs_turn:
                 turn = turn or constraint.lexer
                 if constraint.lexer is not turn:
+                    constraint.leave_spent_lexer()
                     continue
             if len(chunks) < max_tokens and (
                 self.cache.reserve(lease, length, length) or self._make_room(sequence, lease, length, chunks)
