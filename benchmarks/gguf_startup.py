@@ -10,10 +10,12 @@ from benchmarks.startup import first_output, first_token
 from benchmarks.tables import print_table
 from sennit import machine
 
+Q4_K_M_FILES = [file for file in FILES if file.endswith(":Q4_K_M")]
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", default=FILES, help="MODEL:TYPE")
+    parser.add_argument("files", nargs="*", default=Q4_K_M_FILES, help="MODEL:TYPE")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     peer, rows = LlamaCpp.build("native"), []
