@@ -4,7 +4,9 @@ import argparse
 import json
 import os
 import random
+import sys
 import time
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -35,9 +37,9 @@ def int4_export(model):
     folder = CACHE / "onnx" / f"{model.replace('/', '--')}-int4"
     if not folder.is_dir():
         note(f"Exporting {model}")
-        build(Checkpoint.open(model).folder, folder.with_name(f"{folder.name}.partial"), "int4").rename(
-            folder
-        )
+        with redirect_stdout(sys.stderr):  # its progress isn't among the figures
+            built = build(Checkpoint.open(model).folder, folder.with_name(f"{folder.name}.partial"), "int4")
+        built.rename(folder)
     return folder
 
 

@@ -173,7 +173,8 @@ void bind_plan(nb::module_& module) {
   def_op<GatherPicked, A, A>(plan, "gather_picked", "x"_a, "out"_a);
   def_op<GatherOutputs, A, A>(plan, "gather_outputs", "x"_a, "out"_a);
   def_op<Sample, A>(plan, "sample", "logits"_a);
-  def_op<Probe, A, DType, int64_t, A>(plan, "probe", "memory"_a, "dtype"_a, "rounds"_a, "operations"_a);
+  def_op<Probe, A, DType, int64_t, A, int>(plan, "probe", "memory"_a, "dtype"_a, "rounds"_a, "operations"_a,
+                                           "pace"_a = 0);
   bind_decode_loop(module);
 }
 

@@ -262,6 +262,7 @@ struct Probe {
   DType dtype;
   int64_t rounds;
   Tensor operations;  // receives the arithmetic operations in one round of one thread
+  int pace;           // dependent multiplications after each two lines that it reads
 };
 
 // clang-format off

@@ -35,6 +35,7 @@ void run(const Probe& op, const Step&, Team& team) {
   team.share(op.memory.rows, [&](int64_t row, Scratch scratch) {
     const Byte* bytes = op.memory.row(row);
     Words seen{};
+    const int pace = op.pace;
     const bool interleaves = interleaves_pages();
     for (int64_t at = 0; at + kBytesPerRequest <= op.memory.columns; at += kBytesPerRequest) {
       if (interleaves) {
@@ -45,6 +46,7 @@ void run(const Probe& op, const Step&, Team& team) {
       }
       unroll<kBytesPerRequest / sizeof(Vec)>(
           SENNIT_UNROLLED(i) { seen |= load<Words>(bytes + at + i * sizeof(Vec)); });
+      for (int i = 0; i < pace; ++i) seen = (Words)((Vec)seen * 0.5f);
     }
     store(scratch.take<Vec>(1), seen);
   });

@@ -435,6 +435,7 @@ class Plan:
         dtype: DType,
         rounds: int,
         operations: Annotated[NDArray, dict(device="cpu", writable=False)],
+        pace: int = 0,
     ) -> None: ...
 
 class DecodeLoop:

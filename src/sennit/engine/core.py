@@ -18,7 +18,7 @@ from sennit.engine.taps import Courier
 from sennit.errors import DeadEndError, GenerationError
 from sennit.fingerprint import installation_fingerprint
 from sennit.load.loader import LoadedModel
-from sennit.program.step import OK, Status, StepResult
+from sennit.program.step import NO_TOKEN, OK, Status, StepResult
 from sennit.proposers import PromptLookup
 
 # With only connectors or the disk to wait for, new commands are still seen this often.
@@ -204,12 +204,23 @@ class EngineCore:
         accepted: list[int] = []  # by chunk
         endings: list[tuple[Sequence, BaseException | None]] = []
         first_output = 0
+        tokens, speculator = result.tokens, self._speculator
+        is_observed = speculator is not None and speculator.is_observing
+        is_plain = not (result.logprobs or is_observed or NO_TOKEN in tokens)
         for chunk in chunks:
-            num_accepted, error = self._deliver(chunk, result, first_output)
-            first_output += len(chunk.scored) + chunk.samples + len(chunk.draft)
+            sequence, _, _, is_first, _, _, scored, samples, draft, _ = chunk
+            if is_plain and samples and not (is_first or draft or scored or sequence.stream is not None):
+                # Nearly every chunk of a large batch is of this kind, which gains one token and nothing else.
+                sequence.append(tokens[first_output], None)
+                self._num_generated_tokens += 1
+                first_output += 1
+                num_accepted, error = 0, None
+            else:
+                num_accepted, error = self._deliver(chunk, result, first_output)
+                first_output += len(scored) + samples + len(draft)
             accepted.append(num_accepted)
-            if error is not None or chunk.sequence.output.finish_reason is not None:
-                endings.append((chunk.sequence, error))
+            if error is not None or sequence.output.finish_reason is not None:
+                endings.append((sequence, error))
 
         if self._acceptance is not None and any(accepted):
             self._native_seconds += self._acceptance.run(build_acceptance(chunks, accepted)).seconds
@@ -238,17 +249,6 @@ class EngineCore:
             request.output.num_cached_tokens = request.num_cached_tokens
             metrics = request.output.metrics
             metrics.first_scheduled_time = metrics.first_scheduled_time or self._step_start_time
-        if (
-            chunk.samples
-            and not (chunk.draft or chunk.scored or result.logprobs)
-            and result.statuses[first_output] is OK
-        ):
-            # Nearly every chunk of a large batch is of this kind, which gains one token and nothing else.
-            sequence.append(result.tokens[first_output], None)
-            self._num_generated_tokens += 1
-            if self._speculator is not None:
-                self._speculator.observe(chunk, 0)
-            return 0, None
         num_gained, status = count_gained(chunk, result, first_output)
         first_sampled = first_output + len(chunk.scored)
         if chunk.scored and request.output.prompt_logprobs is not None:

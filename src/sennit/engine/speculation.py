@@ -85,9 +85,14 @@ class Speculator:
             spare -= len(chunk.draft)
         return drafted
 
+    @property
+    def is_observing(self) -> bool:
+        """Whether `observe` can learn anything from this step."""
+        return self._only_decodes or bool(self._records)
+
     def observe(self, chunk: Chunk, num_accepted: int) -> None:
         """Learn from a chunk whose tokens have been appended."""
-        if not self._only_decodes and not self._records:
+        if not self.is_observing:
             return
         self.num_drafted += len(chunk.draft)
         self.num_accepted += num_accepted
