@@ -92,6 +92,9 @@ class Growth:
         """Of the process, because llguidance doesn't tell a lexer's size."""
         return int(os.pread(self._statm, 100, 0).split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
+    def grown_since(self, resident_bytes: int) -> int:
+        return max(self.resident_bytes() - resident_bytes, 0)
+
     def _release_freed(self) -> None:
         """A lexer could otherwise grow into a freed one's memory unnoticed."""
         if self._untrimmed_bytes - (total := _total(self._lexers)) > _LEAST_BYTES:
@@ -131,7 +134,7 @@ class Growth:
         """A pause follows that is as long, so that a step never waits for many replays."""
         started, before = time.perf_counter(), self.resident_bytes()
         yield
-        num_bytes = max(self.resident_bytes() - before, 0)
+        num_bytes = self.grown_since(before)
         lexer.replayed_bytes += num_bytes
         self.add(automaton, lexer, num_bytes)
         self._next_replay_time = 2 * time.perf_counter() - started

@@ -102,7 +102,7 @@ class Constraint:
             self._own, self._may_retry = None, False
             rows = self._masks(())
             self._retire_if_broken()
-        num_bytes = max(growth.resident_bytes() - before, 0)
+        num_bytes = growth.grown_since(before)
         self._grown_bytes += num_bytes
         growth.add(self.automaton, self.lexer, num_bytes)
         return rows

@@ -320,10 +320,10 @@ class Sequence:
         """The text that the tokens since the last call make safe to show."""
         request, detokenizer, stops = self.request, self._detokenizer, self._stops
         tokens, self._num_undecoded = self.tokens[len(self.tokens) - self._num_undecoded :], 0
-        if tokens and tokens[-1] in request.stop_tokens and not request.params.include_stop_str_in_output:
-            tokens.pop()
         if detokenizer is None:
             return ""
+        if tokens and tokens[-1] in request.stop_tokens and not request.params.include_stop_str_in_output:
+            tokens.pop()
         if stops is None:
             return detokenizer.extend(tokens)
         may_stop = len(self.output.token_ids) > request.params.min_tokens
