@@ -28,6 +28,13 @@ inline constexpr int kMaxExperts = 4096;
 inline constexpr int kMaxVocab = 1 << 22;
 inline constexpr size_t kScratchBytes = size_t{96} << 20;
 
+// Into the first-level cache, or with a `kLocality` of 2 into the second.
+template <int kLocality = 3>
+SENNIT_INLINE void prefetch(const void* data, int64_t bytes) {
+  for (int64_t line = 0; line < bytes; line += kCacheLine)
+    __builtin_prefetch(static_cast<const Byte*>(data) + line, 0, kLocality);
+}
+
 enum class DType : uint8_t { kFloat32, kBFloat16, kFloat16, kInt32, kBytes, kInt8, kInt4, kGgml };
 
 // Only a matrix can be quantized.

@@ -82,20 +82,44 @@ void read_stored(const StoredType& type, const StoredRows& rows, int64_t row, in
 // The bit that a group's sub-offset starts at, within its word.
 int sub_offset_shift(int group) { return group % 2 * 16 + group / 2 % 2 * 8; }
 
+// Rows are packed four at a time, so that a word of each makes one store.
+constexpr int kRowsAtOnce = 4;
+using FourWords = uint32_t __attribute__((vector_size(4 * kRowsAtOnce)));
+
+// Puts word i of row j at steps[i][j], for four words from byte `first` of the codes on.
+inline void gather_steps(const Span* spans, int first, FourWords* steps) {
+  const auto row = [&](int index) { return get<FourWords>(spans[index].codes + first); };
+  for (int half = 0; half < 2; ++half) {
+    const auto pair = [&](FourWords a, FourWords b) {
+      return half ? FourWords{a[2], b[2], a[3], b[3]} : FourWords{a[0], b[0], a[1], b[1]};
+    };
+    const FourWords a = pair(row(0), row(1)), b = pair(row(2), row(3));
+    steps[2 * half] = FourWords{a[0], a[1], b[0], b[1]};
+    steps[2 * half + 1] = FourWords{a[2], a[3], b[2], b[3]};
+  }
+}
+
+// Of the first `count` of kRowsAtOnce spans.
 template <int kBits>
-void write_codes(const Byte* codes, int blocks, Byte* words) {
-  for (int block = 0; block < blocks; ++block, codes += kBlockInputs, words += kBits * kWordRowBytes) {
-    uint32_t rows[kBits] = {};
+void write_codes(const Span* spans, int count, int blocks, Byte* words) {
+  for (int block = 0; block < blocks; ++block, words += kBits * kWordRowBytes) {
+    FourWords steps[8], rows[kBits] = {};
+    gather_steps(spans, block * kBlockInputs, steps);
+    gather_steps(spans, block * kBlockInputs + sizeof(FourWords), steps + 4);
 #pragma GCC unroll 8
     for (int step = 0; step < 8; ++step) {
-      const uint32_t word = get<uint32_t>(codes + 4 * step);
+      const FourWords word = steps[step];
       if constexpr (kBits == 8) rows[step] = word;
       if constexpr (kBits < 8) rows[step / 2] |= (kBits == 4 ? word : word & 0x0F0F0F0F) << step % 2 * 4;
       if constexpr (kBits == 5) rows[4] |= (word >> 4 & 0x01010101) << step;
       if constexpr (kBits == 6) rows[4 + step / 4] |= (word >> 4 & 0x03030303) << step % 4 * 2;
     }
 #pragma GCC unroll 8
-    for (int row = 0; row < kBits; ++row) put(words + row * kWordRowBytes, rows[row]);
+    for (int row = 0; row < kBits; ++row) {
+      const FourWords value = rows[row];
+      count == kRowsAtOnce ? put(words + row * kWordRowBytes, value)
+                           : void(std::memcpy(words + row * kWordRowBytes, &value, 4 * count));
+    }
   }
 }
 
@@ -111,7 +135,8 @@ void read_codes(int bits, const Byte* words, int blocks, Byte* codes) {
   }
 }
 
-void write_packed(const BlockFormat& format, const SpanLayout& layout, const Span& span, int blocks,
+// All of a span but its codes.
+void write_scales(const BlockFormat& format, const SpanLayout& layout, const Span& span, int blocks,
                   Byte* packed, int column) {
   for (int row = 0; row < (format.is_flat() ? blocks : 1); ++row) {
     const int index = row * kPanel + column;
@@ -129,11 +154,6 @@ void write_packed(const BlockFormat& format, const SpanLayout& layout, const Spa
     for (int i = 0; i < 4; ++i) word |= uint32_t{span.sub_offsets[group + i]} << sub_offset_shift(i);
     put(packed + layout.sub_offsets + group * kPanel + 4 * column, word);
   }
-  const auto write = format.bits == 4   ? write_codes<4>
-                     : format.bits == 5 ? write_codes<5>
-                     : format.bits == 6 ? write_codes<6>
-                                        : write_codes<8>;
-  write(span.codes, blocks, packed + layout.codes + 4 * column);
 }
 
 void read_packed(const BlockFormat& format, const Byte* packed, int blocks, int column, Span& span) {
@@ -219,14 +239,26 @@ void check_rows(const StoredType& type, const StoredRows& rows, int64_t inputs) 
 void pack_rows(const Matrix& matrix, const StoredRows& rows, int64_t first_row, int count, Byte* panel,
                int first_column) {
   const BlockFormat format = *matrix.format;
-  Span span{};
+  const auto write = format.bits == 4   ? write_codes<4>
+                     : format.bits == 5 ? write_codes<5>
+                     : format.bits == 6 ? write_codes<6>
+                                        : write_codes<8>;
+  const int span_bytes = kSpanInputs / matrix.stored->block_inputs * matrix.stored->block_bytes;
+  Span spans[kRowsAtOnce]{};
   // A span at a time for all the rows, so that what is written stays in the first-level cache.
   for (int64_t first = 0; first < matrix.inputs; first += kSpanInputs) {
     const int blocks = blocks_in_span(matrix.inputs, first);
     const SpanLayout layout = format.span(blocks);
+    const int share = ceil_div(layout.bytes, count);
     for (int i = 0; i < count; ++i) {
-      read_stored(*matrix.stored, rows, first_row + i, first, blocks, span);
-      write_packed(format, layout, span, blocks, panel, first_column + i);
+      // Each row fetches its next span, and a share of where they all go.
+      prefetch(rows.codes.row(first_row + i) + (first / kSpanInputs + 1) * span_bytes, span_bytes);
+      prefetch(panel + layout.bytes + i * share, share);
+      const int place = i % kRowsAtOnce;
+      read_stored(*matrix.stored, rows, first_row + i, first, blocks, spans[place]);
+      write_scales(format, layout, spans[place], blocks, panel, first_column + i);
+      if (place + 1 == kRowsAtOnce || i + 1 == count)
+        write(spans, place + 1, blocks, panel + layout.codes + 4 * (first_column + i - place));
     }
     panel += layout.bytes;
   }
