@@ -40,6 +40,10 @@ SENNIT_INLINE int64_t share_start(int64_t num_pieces, int thread, int num_thread
   return ceil_div(num_pieces * thread, num_threads);
 }
 
+SENNIT_INLINE bool ends_share(int64_t num_pieces, int64_t piece, int num_threads) {
+  return piece * num_threads / num_pieces != (piece + 1) * num_threads / num_pieces;
+}
+
 // Weights that a later phase will share out by the panel.
 struct Upcoming {
   const Byte* data = nullptr;

@@ -16,6 +16,8 @@ constexpr int kPiecesPerThread = 16;
 constexpr int kMaxSplitRows = 4 * kBlockRows;
 // Blocks shrink to this while some threads would have no piece at all. Each block reads the keys again.
 constexpr int kLeastBlockRows = 3;
+// Other cores wrote the segments' results, far apart, so a merge asks for them this many ahead.
+constexpr int kMergeAhead = 4;
 
 // A run of one sequence's query rows for one KV head. Row r is token r / group and query head r % group.
 struct Block {
@@ -61,7 +63,9 @@ class BlockAttention {
     return total;
   }
 
-  void attend_one(int index, Partials out) {
+  // A thread that has nothing after this segment leaves the next one's keys to whoever has.
+  void attend_one(int index, Partials out, bool is_last) {
+    fetches_next_ = !is_last;
     load_queries();
     if (index < first_key() / kSegmentKeys || index > last_key() / kSegmentKeys) {
       for (int row = 0; row < block_.num_rows; ++row) out.largest(row) = -kInfinity;
@@ -150,7 +154,7 @@ class BlockAttention {
       const PageView view = read_page(op_, sequence, block_.head, page, scratch);
       segment.keys[i] = view.keys;
       segment.values[i] = view.values;
-      segment.next_keys[i] = !op_.pages || layout.quantized ? view.keys
+      segment.next_keys[i] = !op_.pages || layout.quantized || !fetches_next_ ? view.keys
                              : next <= last_page
                                  ? page_data(op_, sequence, block_.head, next)
                                  : page_data(op_, sequence, next_head, least(first_page + i, last_page));
@@ -168,6 +172,7 @@ class BlockAttention {
   Byte* x_ = nullptr;
   int64_t x_stride_ = 0;
   Query* queries_ = nullptr;
+  bool fetches_next_ = true;
 };
 
 // Fills a division per sequence and one more for the end. Returns the floats of their partial results.
@@ -230,6 +235,7 @@ void run(const Attention& op, const Step& step, Team& team) {
     const int index = find_division(divisions, step.num_sequences, &Division::first_item, item);
     const Division& division = divisions[index];
     const Sequence* sequence = step.sequences + index;
+    const bool is_last = ends_share(totals.first_item, item, team.count());
     item -= division.first_item;
     const int rows = sequence->num_rows * group, segment = item / division.blocks % division.segments;
     const int64_t head = item / division.blocks / division.segments;
@@ -240,7 +246,7 @@ void run(const Attention& op, const Step& step, Team& team) {
     if (!division.partials) return attention.write_output(attention.attend_all());
     const Partials partials{division.partials, width};
     attention.attend_one(division.first_segment + segment,
-                         partials.from((head * division.segments + segment) * rows + first));
+                         partials.from((head * division.segments + segment) * rows + first), is_last);
   });
 
   team.split(totals.first_merge, partial_floats / most(totals.first_merge, 1),
@@ -253,8 +259,12 @@ void run(const Attention& op, const Step& step, Team& team) {
                const int64_t head = item / rows;
                BlockAttention attention(op, {sequence, int(head), row, 1}, scratch);
                const Partials total = attention.empty_partials(), partials{division.partials, width};
-               for (int segment = 0; segment < division.segments; ++segment) {
-                 merge(total, partials.from((head * division.segments + segment) * rows + row), 1);
+               const auto part = [&](int segment) {
+                 return partials.from((head * division.segments + segment) * rows + row);
+               };
+               for (int segment = -kMergeAhead; segment < division.segments; ++segment) {
+                 if (segment + kMergeAhead < division.segments) part(segment + kMergeAhead).prefetch_row();
+                 if (segment >= 0) merge(total, part(segment), 1);
                }
                attention.write_output(total);
              });

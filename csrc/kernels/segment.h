@@ -39,6 +39,7 @@ struct Partials {
   SENNIT_INLINE float* weights(int64_t row) const { return values(row) + width; }
   SENNIT_INLINE float& largest(int64_t row) const { return values(row)[width + kHalfPanel]; }
   SENNIT_INLINE Partials from(int64_t row) const { return {values(row), width}; }
+  SENNIT_INLINE void prefetch_row() const { prefetch(data, stride(width) * sizeof(float)); }
 };
 
 struct QueryTile {
