@@ -2,18 +2,19 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
 from benchmarks.stepping import load, step_after
 from benchmarks.tables import print_table
 from sennit.bench.scaling import THREAD_COUNTS
 from sennit.load.loader import LoadedModel
+from sennit.program import ops
 from sennit.program.step import StepInput
 
 LAYERS, TIMED_LAYERS = 48, 3
 CONTEXTS = (512, 16384)
-STEPS = 15
+STEPS = 40
 SHARED = {
     "num_hidden_layers": TIMED_LAYERS,
     "hidden_size": 2048,
@@ -53,14 +54,17 @@ SHAPES = {
 
 def model_step(model: LoadedModel, step: StepInput, threads: int) -> list[float]:
     """A step's phases, its seconds on one thread, and its estimated seconds on `threads`."""
-    pool, samples = model.backend.thread_pool, []
+    # A step that samples nothing would skip its tail, which is most of the last layer.
+    program, pool = model.executors["main"].program, model.backend.thread_pool
+    body = tuple(op for op in program.body if not isinstance(op, ops.BeginTail))
+    executor = model.backend.compile(replace(program, body=body), model.cache.memories)
+    executor.run(step)  # touches the buffers
+    pool.begin_model(threads)
     for index in range(STEPS):
         step.tokens[0] = index  # for other experts
-        pool.begin_model(threads)
-        model.executors["main"].run(step)
-        found = pool.end_model()
-        samples.append((found.num_phases, found.seconds, found.seconds - found.saved_seconds))
-    return [median(column) for column in zip(*samples, strict=True)]
+        executor.run(step)
+    found = pool.end_model()
+    return [total / STEPS for total in (found.num_phases, found.seconds, found.seconds - found.saved_seconds)]
 
 
 def estimate(model: LoadedModel, context: int, threads: int) -> list[str]:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <queue>
 #include <utility>
@@ -20,28 +21,43 @@ struct ScalingModel {
   double seconds = 0;        // as measured, on one thread
   double saved_seconds = 0;  // by sharing the phases out
 
-  // Each piece goes to the thread that is free first.
+  // The times of each phase's pieces in the last three jobs, newest first.
+  std::vector<std::array<std::vector<double>, 3>> history;
+  size_t next_phase = 0;  // of this job
+
+  // Each piece goes to the thread that is free first. An interrupt delays one piece here, but would delay all
+  // threads at once. So where jobs repeat, a piece counts with its median, and interrupts slow them all
+  // alike.
   template <class Run>
   void add_phase(int64_t num_pieces, Run run) {
-    std::vector<double> times(num_pieces);
     const double entered = now();
-    double started = entered, work = 0;
+    if (next_phase == history.size()) history.emplace_back();
+    auto& jobs = history[next_phase++];
+    std::rotate(jobs.begin(), jobs.end() - 1, jobs.end());
+    auto& [times, last, before] = jobs;
+    times.resize(num_pieces);
+    double started = now(), work = 0;
     for (int64_t piece = 0; piece < num_pieces; ++piece) {
       run(piece);
       const double ended = now();
       work += times[piece] = ended - std::exchange(started, ended);
     }
     std::priority_queue free_at(std::greater<>{}, std::vector<double>(threads));
-    double longest = 0;
-    for (const double time : times) {
+    const bool repeats = last.size() == times.size() && before.size() == times.size();
+    double longest = 0, total = 0;
+    for (int64_t piece = 0; piece < num_pieces; ++piece) {
+      const double time = repeats ? std::clamp(times[piece], std::min(last[piece], before[piece]),
+                                               std::max(last[piece], before[piece]))
+                                  : times[piece];
       const double end = free_at.top() + time;
+      total += time;
       free_at.pop();
       free_at.push(end);
       longest = std::max(longest, end);
     }
     ++num_phases;
-    saved_seconds += work - longest - kPhaseSeconds;
-    seconds -= now() - started;  // the model's own time isn't the job's
+    saved_seconds += (total > 0 ? work * (1 - longest / total) : 0) - kPhaseSeconds;
+    seconds -= now() - entered - work;  // the model's own time isn't the job's
   }
 };
 

@@ -42,6 +42,7 @@ void ThreadPool::run(const std::function<void(Team&)>& job) {
   const FloatMode mode;
   const Placement placement(places_[0]);
   Team team(crew, crew.model ? model_.threads : threads_, crew.team_scratch());
+  model_.next_phase = 0;
   const double started = crew.model ? now() : 0;
   job(team);
   if (crew.model) model_.seconds += now() - started;
