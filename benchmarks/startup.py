@@ -1,6 +1,7 @@
 """Times `sennit generate` from the start of its process to its first token, with the files cached."""
 
 import argparse
+import compileall
 import re
 import select
 import subprocess
@@ -9,9 +10,15 @@ import time
 from pathlib import Path
 from statistics import median
 
+import sennit
+
+# A virtual machine gives freed memory back to its host within this time. Until then it is cheaper to use again.
+SETTLE_SECONDS = 3
+
 
 def first_output(*command: object) -> tuple[float, int]:
     """Seconds until a process prints, and the peak of its anonymous memory until then, in bytes."""
+    time.sleep(SETTLE_SECONDS)
     start, peak = time.perf_counter(), 0
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as process:
         while not select.select([process.stdout], [], [], 0.01)[0]:
@@ -25,6 +32,7 @@ def first_output(*command: object) -> tuple[float, int]:
 
 
 def first_token(model: object) -> tuple[float, int]:
+    compileall.compile_dir(Path(sennit.__file__).parent, quiet=1)  # as pip does, except in a checkout
     flags = ["--max-tokens=1", "--temperature=0"]
     return first_output(sys.executable, "-m", "sennit", "generate", model, "The capital of France is", *flags)
 
