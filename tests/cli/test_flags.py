@@ -64,6 +64,12 @@ def test_an_unknown_flag_gets_the_name_to_use(command, flag, advice):
     assert advice in caught.value.format_message()
 
 
+@pytest.mark.parametrize(("theirs", "ours"), [("run", "chat"), ("pull", "chat"), ("show", "info")])
+def test_another_engines_command_gets_the_one_to_use(theirs, ours):
+    with pytest.raises(UsageError, match=f"no command {theirs}: .*`sennit {ours} "):
+        app([theirs, "model"], standalone_mode=False)
+
+
 def test_a_value_may_look_like_a_flag():
     found = parse("generate", "model", "--stop", "-c", "--ignore-eos", "--", "-t")
     assert (list(found["stop"]), found["prompt"]) == (["-c"], "-t")

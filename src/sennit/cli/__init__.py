@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from sennit.cli import batch, bench, chat, extract, generate, info, quantize, serve
-from sennit.cli.command import Command
+from sennit.cli.command import Command, Group
 from sennit.cli.options import expand_flag_groups
 from sennit.cli.streams import print_error
 from sennit.errors import SennitError
@@ -16,6 +16,7 @@ from sennit.version import __version__
 
 # Plain help, because the Rich form cuts long flag names short at 80 columns.
 app = typer.Typer(
+    cls=Group,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

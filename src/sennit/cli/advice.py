@@ -1,4 +1,4 @@
-"""What to use in place of a flag that Sennit doesn't have."""
+"""What to use in place of a command or a flag that Sennit doesn't have."""
 
 import difflib
 from collections.abc import Collection
@@ -57,6 +57,14 @@ _OTHERS = {
 }
 _OF_ONE_COMMAND = {"workloads": ("p", "n"), "prompt-column": ("prompt",)}  # bench's, and the jobs'
 _OURS = {theirs: ours for ours, names in _RENAMED.items() for theirs in names.split()}
+# Ollama's and vLLM's.
+OTHER_COMMANDS = {
+    "run": "use `sennit chat MODEL`",
+    "pull": "any command downloads the model that it is given, as in `sennit chat org/repository:Q4_K_M`",
+    "show": "use `sennit info MODEL`",
+    "complete": "use `sennit generate MODEL PROMPT`",
+    "run-batch": "use `sennit batch MODEL FILE`",
+}
 
 
 def advise(name: str, known: Collection[str], prefix: str) -> str:

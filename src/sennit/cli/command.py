@@ -1,12 +1,12 @@
-"""A subcommand whose help is in groups, and which names the flag to use in place of an unknown one."""
+"""Commands that name what to use in place of an unknown command or flag, and whose help is in groups."""
 
 import re
 from typing import Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from sennit.cli.advice import advise
+from sennit.cli.advice import OTHER_COMMANDS, advise
 
 
 class UsageError(typer.TyperException):
@@ -21,6 +21,13 @@ def long_flags(command: Any) -> dict[str, TyperOption]:
         if isinstance(option, TyperOption)
         for flag in (*option.opts, *option.secondary_opts)
     }
+
+
+class Group(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if advice := OTHER_COMMANDS.get(args[0]):
+            raise UsageError(f"sennit has no command {args[0]}: {advice}")
+        return super().resolve_command(ctx, args)
 
 
 class Command(TyperCommand):
