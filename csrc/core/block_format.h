@@ -11,8 +11,8 @@ inline constexpr int kSpanBlocks = kSpanInputs / kBlockInputs;
 inline constexpr int kMaxSpanGroups = 2 * kSpanBlocks;
 // Room for a span of quantized activations with its scales and sums, in any kernel's form.
 inline constexpr int kInputSpanBytes = 2 * kCacheLine + 2 * kSpanInputs;
-// AMX reads 16 rows of them at a time, and so up to this many past the last.
-inline constexpr int kSpareInputRows = 15;
+// AMX reads this many rows of them at a time, even past the last.
+inline constexpr int kRegisterRows = 16;
 // Four inputs of each of a panel's outputs.
 inline constexpr int kWordRowBytes = 4 * kPanel;
 

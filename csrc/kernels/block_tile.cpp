@@ -287,8 +287,8 @@ void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, con
   const bool is_corrected =
       format.has_zeros ? !unpacks || product_ == Product::kPairs : centre_ != format.bias;
   const SpanKernels& kernels = is_tall ? tall_ : packed_;
-  const int num_tiles = ceil_div(rows, by_planes ? kPlaneRows : kernels.max_rows), height = rows / num_tiles,
-            num_taller = rows % num_tiles;
+  const int num_tiles = ceil_div(rows, by_planes ? kRegisterRows : kernels.max_rows),
+            height = rows / num_tiles, num_taller = rows % num_tiles;
   const int stride = input_bytes(product_), num_blocks = ceil_div(inputs_, kBlockInputs);
   for (int i = 0; i < rows * kPanel; i += kLanes) store(out + i, Vec{});
   const bool adds_to_out = format.is_flat() || kernels.ends_spans;
@@ -311,8 +311,7 @@ void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, con
                 .interleaves = rows <= kMaxMemoryBoundRows && interleaves_pages(),
                 .fetches_rows = rows > kRowsInFirstCache};
   // Several tiles share the fetching, and all that they fetch must arrive before the first of them needs it.
-  const int64_t distance =
-      stream_ahead(tile.interleaves) + (num_tiles == 1 && !unpacks && !by_planes ? 0 : layout.bytes);
+  const int64_t distance = stream_ahead(tile.interleaves) + (num_tiles == 1 && !unpacks ? 0 : layout.bytes);
   const Byte *span = panel, *inputs = x.data + int64_t{first_row} * stride;
   for (int block = 0; block < num_blocks;
        block += kSpanBlocks, span += layout.bytes, inputs += x.rows * stride) {

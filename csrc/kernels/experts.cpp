@@ -10,8 +10,6 @@ constexpr int kCopyEase = 4;
 // Ranks are integers in the order of the floats that they stand for. This one is below them all.
 constexpr int32_t kTaken = INT32_MIN;
 
-SENNIT_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
-
 // The two zeros are equal. NaN of either sign is first, so that it reaches the result.
 SENNIT_INLINE Ints to_ranks(Vec values) {
   const Ints bits = (Ints)(values + 0.0f);

@@ -334,8 +334,7 @@ SpanKernels find_plain_kernels(Codes codes, int group, Product product);
 inline constexpr bool kMayHaveByteMatrices = SENNIT_MATRICES;
 SpanKernels find_matrix_kernels(int group);
 
-// On AMX, with kIntegers: ends a span of packed codes for any number of rows, as kPlaneRows at a time.
-inline constexpr int kPlaneRows = 16;
+// On AMX, with kIntegers: ends a span of packed codes for any number of rows, as kRegisterRows at a time.
 void multiply_span_by_planes(const BlockFormat& format, Codes codes, const SpanTile& tile, int rows);
 
 }  // namespace sennit::SENNIT_ISA

@@ -35,8 +35,8 @@ struct Tile {
   int ahead_slowdown;
 
   bool continues = false;  // the sums start from `out`. Not with kHasTiles.
-  bool interleaves =
-      false;  // its requests, as stream.h describes. With vectors, only up to kMaxInterleavingRows.
+  // Its requests, as stream.h describes. With vectors, only up to kMaxInterleavingRows.
+  bool interleaves = false;
 };
 
 // `columns` is kPanel or kHalfPanel, and rows is at most kTileRows.

@@ -156,8 +156,9 @@ void Contract::add(const Linear& op) {
   if (is_quantized(matrix.dtype)) {
     require(op.x_step == 0, "the groups of a quantized matrix read the same columns of x");
     const int64_t rows = op.places ? max_rows_ * op.places.columns : op.x.rows;
-    workspace_bytes_ = most(
-        workspace_bytes_, (rows * ceil_div(matrix.inputs, kSpanInputs) + kSpareInputRows) * kInputSpanBytes);
+    workspace_bytes_ =
+        most(workspace_bytes_,
+             (rows * ceil_div(matrix.inputs, kSpanInputs) + kRegisterRows - 1) * kInputSpanBytes);
   } else {
     require(op.x.stride >= (last_x + matrix.depth) * size_of(op.x.dtype),
             "the rows of x have no room for the padded depth");

@@ -146,11 +146,12 @@ SENNIT_INLINE float max_lanes(Vec value) {
   return fold(value, [](Vec a, Vec b) { return max(a, b); })[0];
 }
 
+inline constexpr auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
+
 // The scale that maps values onto -127 to 127. It is NaN if one of them is NaN or infinite.
 template <class Values>
 SENNIT_INLINE float byte_scale(Values for_each_vector) {
   Ints largest{};  // as integers, NaN is above all other magnitudes
-  const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
   for_each_vector([&](Vec value) { largest = larger(largest, (Ints)magnitude(value)); });
   const float size = ((Vec)fold(largest, larger))[0];
   return size * (1.0f / 127) + size * 0;

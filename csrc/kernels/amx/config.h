@@ -1,11 +1,12 @@
 // The shapes of AMX's eight tile registers.
 #pragma once
 
+#include "core/block_format.h"
 #include "simd/vector.h"
 
 namespace sennit::SENNIT_ISA {
 
-inline constexpr int kRegisterRows = 16, kRegisterBytes = 64;
+inline constexpr int kRegisterBytes = 64;
 // Registers 0 to 3 hold sums. Two hold rows of x, and two hold weights.
 inline constexpr int kFirstX = 4, kFirstWeights = 6;
 

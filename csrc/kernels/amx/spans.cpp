@@ -13,7 +13,6 @@ constexpr int kRowBytes = input_bytes(Product::kBytes);
 constexpr int kPlaneBytes = kSpanInputs * kPanel;
 constexpr int kRounds = kSpanInputs / kRegisterBytes, kRoundBlocks = kSpanBlocks / kRounds;
 using PlaneSums = int32_t[2][kRegisterRows][kPanel];
-static_assert(kRegisterRows <= kSpareInputRows + 1);
 
 // Planes are in the order of unpacked levels, which is the order that a tile register wants.
 template <Codes kCodes, bool kByNibbles = false>

@@ -31,11 +31,7 @@ void multiply_registers(const Tile& tile) {
         load_tile<kFirstX + kHalf>(x + kHalf * kRegisterRows * tile.x_stride, tile.x_stride);
         unroll<kWide>(SENNIT_UNROLLED(i) { dot_tiles<2 * kHalf + i, kFirstX + kHalf, kFirstWeights + i>(); });
       });
-      if (tile.interleaves) {
-        prefetch_interleaved(ahead, ahead_step);
-      } else {
-        for (int64_t line = 0; line < ahead_step; line += kCacheLine) __builtin_prefetch(ahead + line, 0, 2);
-      }
+      tile.interleaves ? prefetch_interleaved(ahead, ahead_step) : prefetch<2>(ahead, ahead_step);
       x += kRegisterBytes;
       weights += kStepBytes;
       ahead += ahead_step;

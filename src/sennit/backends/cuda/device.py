@@ -46,7 +46,8 @@ class Device:
             raise _refuse(name, f"a {model} is too old; use a GPU of compute capability 8.0 or later")
         described = f"{model}, Triton {triton.__version__}"
         shared_bytes = torch.cuda.get_device_properties(index).shared_memory_per_block_optin
-        return cls(torch.device("cuda", index), described, capability >= _FIRST_OVERLAPPING, shared_bytes)
+        overlaps = capability >= _FIRST_OVERLAPPING
+        return cls(torch.device("cuda", index), described, overlaps=overlaps, shared_bytes=shared_bytes)
 
     @contextmanager
     def current(self) -> Iterator[None]:
