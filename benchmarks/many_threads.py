@@ -5,6 +5,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.stepping import load, step_after
 from benchmarks.tables import print_table
 from sennit.bench.scaling import THREAD_COUNTS
@@ -14,7 +16,7 @@ from sennit.program.step import StepInput
 
 LAYERS, TIMED_LAYERS = 48, 3
 CONTEXTS = (512, 16384)
-STEPS = 40
+ROUNDS, STEPS = 3, 20
 SHARED = {
     "num_hidden_layers": TIMED_LAYERS,
     "hidden_size": 2048,
@@ -53,7 +55,7 @@ SHAPES = {
 
 
 def model_step(model: LoadedModel, step: StepInput, threads: int) -> list[float]:
-    """A step's phases, its seconds on one thread, and its estimated seconds on `threads`."""
+    """A step's phases, and its estimated seconds on `threads`."""
     # A step that samples nothing would skip its tail, which is most of the last layer.
     program, pool = model.executors["main"].program, model.backend.thread_pool
     body = tuple(op for op in program.body if not isinstance(op, ops.BeginTail))
@@ -64,15 +66,27 @@ def model_step(model: LoadedModel, step: StepInput, threads: int) -> list[float]
         step.tokens[0] = index  # for other experts
         executor.run(step)
     found = pool.end_model()
-    return [total / STEPS for total in (found.num_phases, found.seconds, found.seconds - found.saved_seconds)]
+    return [total / STEPS for total in (found.num_phases, found.seconds - found.saved_seconds)]
 
 
-def estimate(model: LoadedModel, context: int, threads: int) -> list[str]:
-    """The timed layers stand for all, and the head counts once."""
+def model_token(model: LoadedModel, context: int, threads: int) -> list[float]:
+    """The same for all layers. The timed ones stand for the rest, and the head counts once."""
     body = model_step(model, step_after(model, context, 1, samples=False), threads)
     whole = model_step(model, step_after(model, context, 1), threads)
-    phases, alone, shared = (a + b * (LAYERS / TIMED_LAYERS - 1) for a, b in zip(whole, body, strict=True))
-    return [f"{phases:.0f}", f"{alone / shared / threads:.0%}"]
+    return [a + b * (LAYERS / TIMED_LAYERS - 1) for a, b in zip(whole, body, strict=True)]
+
+
+def estimate(model: LoadedModel, context: int) -> list[str]:
+    """Each round sets the estimates against the work as it is cut for one thread."""
+    rounds = []
+    for _ in range(ROUNDS):
+        _, alone = model_token(model, context, 1)
+        rounds.append([])
+        for threads in THREAD_COUNTS:
+            phases, seconds = model_token(model, context, threads)
+            rounds[-1].append((phases, alone / seconds / threads))
+    medians = np.median(rounds, axis=0)
+    return [cell for phases, efficiency in medians for cell in (f"{phases:.0f}", f"{efficiency:.0%}")]
 
 
 def main() -> None:
@@ -82,8 +96,7 @@ def main() -> None:
             Path(folder, "config.json").write_text(json.dumps(SHARED | shape))
             model = load(folder, load_format="dummy", quantization="int4")
         for context in CONTEXTS:
-            cells = [cell for threads in THREAD_COUNTS for cell in estimate(model, context, threads)]
-            lines.append([name, f"{context:,}", *cells])
+            lines.append([name, f"{context:,}", *estimate(model, context)])
     headings = [
         f"{heading} {threads}" for threads in THREAD_COUNTS for heading in ("Phases on", "Efficiency on")
     ]

@@ -25,8 +25,8 @@ struct ScalingModel {
   std::vector<std::array<std::vector<double>, 3>> history;
   size_t next_phase = 0;  // of this job
 
-  // Each piece goes to the thread that is free first. An interrupt delays one piece here, but would delay all
-  // threads at once. So where jobs repeat, a piece counts with its median, and interrupts slow them all
+  // Each piece goes to the thread that is free first. A timer's tick delays one piece here, but would delay
+  // all threads at once. So where jobs repeat, a piece counts with its median, and the rest slows all pieces
   // alike.
   template <class Run>
   void add_phase(int64_t num_pieces, Run run) {
@@ -56,7 +56,7 @@ struct ScalingModel {
       longest = std::max(longest, end);
     }
     ++num_phases;
-    saved_seconds += (total > 0 ? work * (1 - longest / total) : 0) - kPhaseSeconds;
+    saved_seconds += (total > 0 ? work * (1 - longest / total) : 0) - (threads > 1 ? kPhaseSeconds : 0);
     seconds -= now() - entered - work;  // the model's own time isn't the job's
   }
 };

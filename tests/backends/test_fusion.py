@@ -74,7 +74,9 @@ def test_a_decoded_token_of_a_30b_a3b_shape_has_few_phases(tmp_path):
     config = many_threads.SHARED | many_threads.SHAPES["Qwen3-30B-A3B"] | narrow
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = load(tmp_path, load_format="dummy", quantization="int4", threads=1)
-    phases, alone, shared = many_threads.model_step(model, step_after(model, 512, 1, samples=False), 64)
-    assert 2 * 5 <= phases <= 2 * 8
-    assert phases % 2 == 0  # both layers ran whole
-    assert 0 < shared < alone
+    body, whole = (
+        many_threads.model_step(model, step_after(model, 512, 1, samples=samples), 64)[0]
+        for samples in (False, True)
+    )
+    assert body == 2 * 8
+    assert body < whole <= body + 2

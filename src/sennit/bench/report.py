@@ -79,8 +79,7 @@ def options_for(workload: Workload, llm_options: Mapping[str, Any]) -> dict[str,
 
 
 def _profiled(result: Result, llm: LLM, workload: Workload, *, is_on_cpu: bool) -> Result:
-    counts = scaling.THREAD_COUNTS if is_on_cpu else ()
-    estimates = [scaling.estimate(llm, workload, count) for count in counts]
+    estimates = scaling.estimates(llm, workload) if is_on_cpu else []
     return replace(result, op_seconds=measure.profile(llm, workload), estimates=estimates)
 
 

@@ -18,8 +18,18 @@ class Estimate:
     efficiency: float  # the speed-up over `threads`, if memory kept up. Python's time is left out.
 
 
-def estimate(llm: LLM, workload: Workload, threads: int) -> Estimate:
-    """Runs the timed part of a workload on one thread, cut into items as it would be for `threads`."""
+def estimates(llm: LLM, workload: Workload) -> list[Estimate]:
+    """Against the work as it is cut for one thread, since finer items repeat some of it."""
+    _, alone = _model(llm, workload, 1)
+    found = {threads: _model(llm, workload, threads) for threads in THREAD_COUNTS}
+    return [
+        Estimate(threads, phases / (workload.num_decode_steps or 1), alone / seconds / threads)
+        for threads, (phases, seconds) in found.items()
+    ]
+
+
+def _model(llm: LLM, workload: Workload, threads: int) -> tuple[int, float]:
+    """The phases of a workload's timed part, and its seconds on `threads`, from a run on one."""
     engine, (prompts, params) = llm.engine, inputs(llm, workload)
     backend = engine.backend().result()
     assert isinstance(backend, CpuBackend)
@@ -34,5 +44,4 @@ def estimate(llm: LLM, workload: Workload, threads: int) -> Estimate:
             request.future.result()
     finally:
         model = pool.end_model()
-    speed_up = model.seconds / (model.seconds - model.saved_seconds)
-    return Estimate(threads, model.num_phases / (workload.num_decode_steps or 1), speed_up / threads)
+    return model.num_phases, model.seconds - model.saved_seconds
