@@ -16,7 +16,7 @@ from sennit.bench.workloads import Workload, select_workloads
 
 FILES = [
     "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M",
-    "qwen3_5-35b-a3b-4-layers:Q4_K_M",
+    "qwen3_5-35b-a3b-4-layers:Q4_K_M@prefill,decode,16-streams,prefill-4k,decode-4k",
     "qwen3_5-0.8b:Q4_K_M",
     "HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0@prefill,decode,prefill-4k,decode-4k",
     "HuggingFaceTB/SmolLM2-360M-Instruct:bf16",

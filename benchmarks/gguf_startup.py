@@ -1,4 +1,4 @@
-"""Times a new process to its first token from a GGUF file in the page cache, beside llama.cpp with repacking."""
+"""Times a new process to its first token from a GGUF file in the page cache, beside llama.cpp."""
 
 import argparse
 from statistics import median
@@ -10,7 +10,7 @@ from benchmarks.startup import first_output, first_token
 from benchmarks.tables import print_table
 from sennit import machine
 
-Q4_K_M_FILES = [file for file in FILES if file.endswith(":Q4_K_M")]
+Q4_K_M_FILES = [file.partition("@")[0] for file in FILES if ":Q4_K_M" in file]
 
 
 def main() -> None:
@@ -23,15 +23,20 @@ def main() -> None:
     for file in arguments.files:
         label, gguf = prepare_file(file, peer)
         first_token(gguf)  # fills the page cache
+        command = [peer.programs / "llama-bench", "-m", gguf, *flags]
         runs = [
-            (*first_token(gguf), first_output(peer.programs / "llama-bench", "-m", gguf, *flags)[0])
+            (*first_token(gguf), first_output(*command)[0], first_output(*command, "--repack", 0)[0])
             for _ in range(arguments.rounds)
         ]
-        ours, peaks, theirs = zip(*runs, strict=True)
+        ours, peaks, *theirs = zip(*runs, strict=True)
         sizes = [f"{size / 1e6:,.0f}" for size in (gguf.stat().st_size, max(peaks))]
-        rows.append([label, f"{median(ours):.2f}", f"{median(theirs):.2f}", *sizes])
+        rows.append([label, *(f"{median(times):.2f}" for times in (ours, *theirs)), *sizes])
     print(f"Medians of {arguments.rounds} runs. The peak is of anonymous memory, sampled every 10 ms.\n")
-    print_table(["File", "Sennit, s", "llama.cpp, s", "File, MB", "Sennit's peak, MB"], rows, num_labels=1)
+    print_table(
+        ["File", "Sennit, s", "llama.cpp, s", "No repacking, s", "File, MB", "Sennit's peak, MB"],
+        rows,
+        num_labels=1,
+    )
 
 
 if __name__ == "__main__":

@@ -32,7 +32,9 @@ def first_output(*command: object) -> tuple[float, int]:
 
 
 def first_token(model: object) -> tuple[float, int]:
-    compileall.compile_dir(Path(sennit.__file__).parent, quiet=1)  # as pip does, except in a checkout
+    compileall.compile_dir(
+        Path(sennit.__file__).parent, quiet=1
+    )  # pip would, but not for an editable install
     flags = ["--max-tokens=1", "--temperature=0"]
     return first_output(sys.executable, "-m", "sennit", "generate", model, "The capital of France is", *flags)
 
