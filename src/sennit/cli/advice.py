@@ -62,8 +62,10 @@ OTHER_COMMANDS = {
     "run": "use `sennit chat MODEL`",
     "pull": "any command downloads the model that it is given, as in `sennit chat org/repository:Q4_K_M`",
     "show": "use `sennit info MODEL`",
+    "create": "give any command the GGUF file itself, with flags for a Modelfile's settings",
+    "list": "use `hf cache ls`, since models are kept in Hugging Face's cache",
     "complete": "use `sennit generate MODEL PROMPT`",
-    "run-batch": "use `sennit batch MODEL FILE`",
+    "run-batch": "use `sennit batch MODEL FILE --out RESULTS`",
 }
 
 
