@@ -117,8 +117,11 @@ void write_codes(const Span* spans, int count, int blocks, Byte* words) {
 #pragma GCC unroll 8
     for (int row = 0; row < kBits; ++row) {
       const FourWords value = rows[row];
-      count == kRowsAtOnce ? put(words + row * kWordRowBytes, value)
-                           : void(std::memcpy(words + row * kWordRowBytes, &value, 4 * count));
+      if (count == kRowsAtOnce) {
+        put(words + row * kWordRowBytes, value);
+      } else {
+        std::memcpy(words + row * kWordRowBytes, &value, 4 * count);
+      }
     }
   }
 }
