@@ -311,7 +311,7 @@ void BlockProduct::multiply(const QuantizedRows& x, int first_row, int rows, con
                 .interleaves = rows <= kMaxMemoryBoundRows && interleaves_pages(),
                 .fetches_rows = rows > kRowsInFirstCache};
   // Several tiles share the fetching, and all that they fetch must arrive before the first of them needs it.
-  const int64_t distance = stream_ahead(tile.interleaves) + (num_tiles == 1 && !unpacks ? 0 : layout.bytes);
+  const int64_t distance = codes_ahead(tile.interleaves) + (num_tiles == 1 && !unpacks ? 0 : layout.bytes);
   const Byte *span = panel, *inputs = x.data + int64_t{first_row} * stride;
   for (int block = 0; block < num_blocks;
        block += kSpanBlocks, span += layout.bytes, inputs += x.rows * stride) {

@@ -245,6 +245,7 @@ SENNIT_INLINE void end_held_span(const SpanTile& tile, const Vec (&held)[kRows][
 template <Codes kCodes, bool kMayShare = false>
 SENNIT_INLINE void prefetch_block(const SpanTile& tile, int block) {
   const Byte* ahead = tile.ahead + block * tile.ahead_bytes;
+  if (kIsForZen) return prefetch_once(ahead, tile.ahead_bytes);
   if (kMayInterleave && tile.interleaves) return prefetch_interleaved(ahead, tile.ahead_bytes);
   if constexpr (kCodes == Codes::kEight || kMayShare) {
     for (int offset = 0; offset < tile.ahead_bytes; offset += kCacheLine)
