@@ -9,7 +9,8 @@ from statistics import median
 from benchmarks.llama_cpp import IkSetting, LlamaCpp, Setting, note
 from benchmarks.timing import SETTLE_SECONDS
 
-# A setting that runs below this share of the fastest peer's speed isn't run again.
+# A setting whose first two runs are below this share of the fastest peer's speed isn't run again. One run
+# could have met a slow spell of the machine.
 CONTENDING_SHARE = 0.85
 
 
@@ -45,7 +46,7 @@ def take_turns(runs: dict[str, Callable[[], float]], rounds: int) -> dict[str, l
         runs = {
             name: run
             for name, run in runs.items()
-            if name == "Sennit" or max(rates[name], default=0) >= least
+            if name == "Sennit" or len(rates[name]) == 1 or max(rates[name], default=0) >= least
         }
     return rates
 
