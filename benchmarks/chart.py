@@ -7,7 +7,7 @@ WORKLOADS = {"prefill": "Prefill", "decode": "Decode", "16-streams": "16 streams
 # Mid tones, with a contrast of about 4 against both white and GitHub's dark background.
 COLOURS = {"Sennit": "#2f7ee6", "Fastest peer": "#767e89"}
 THEIRS = COLOURS["Fastest peer"]
-LABEL_WIDTH, COLUMN_WIDTH, BAR_WIDTH = 260, 210, 104
+LABEL_WIDTH, COLUMN_WIDTH, BAR_WIDTH = 290, 210, 104
 HEADER_HEIGHT, ROW_HEIGHT, BAR_HEIGHT = 66, 54, 15
 WIDTH = LABEL_WIDTH + COLUMN_WIDTH * len(WORKLOADS)
 
@@ -41,8 +41,10 @@ def _bar(x: float, y: float, width: float, colour: str) -> str:
 
 def _pair(x: float, y: float, record: dict[str, str]) -> list[str]:
     """Two bars from zero. The faster engine's has the full width."""
-    ours, ratio = float(record["Sennit"].replace(",", "")), record["Over the fastest"]
-    rates = {"Sennit": ours, "Fastest peer": ours / float(ratio)}
+    headings, ratio = list(record), record["Over the fastest"]
+    cells = (record[name] for name in headings[headings.index("Sennit") : headings.index("Over the fastest")])
+    ours, *theirs = (float(cell.strip("*").replace(",", "")) for cell in cells if cell != "fails")
+    rates = {"Sennit": ours, "Fastest peer": max(theirs)}
     shapes = []
     for engine, rate in rates.items():
         width, colour = BAR_WIDTH * rate / max(rates.values()), COLOURS[engine]
@@ -58,7 +60,7 @@ def draw(rows: list[Row]) -> str:
     title = "Tokens a second on the same 4-bit file"
     columns = {name: LABEL_WIDTH + index * COLUMN_WIDTH for index, name in enumerate(WORKLOADS)}
     shapes = [
-        f"<title>{title}: Sennit beside the faster of llama.cpp and ik_llama.cpp</title>",
+        f"<title>{title}: Sennit beside the fastest peer</title>",
         _text(8, 22, title, size=15, weight=700),
         _text(8, HEADER_HEIGHT - 10, "Each pair has its own scale", size=12),
     ]

@@ -146,10 +146,15 @@ def update(page: Path, sections: dict[str, Section], rounds: int | None) -> list
     return failed
 
 
+def short_hardware(block: str) -> str:
+    """A block's hardware, with only the CPU's maker and generation if that is known."""
+    return re.sub(r"^(\w+).* \((.+)\),", r"\1 \2,", re.match(r"\*\*(.+), `", block)[1])
+
+
 def draw_chart(text: str) -> str:
     return chart.draw(
         [
-            chart.Row(file, re.match(r"\*\*(.+), `", block)[1], records)
+            chart.Row(file, short_hardware(block), records)
             for block in read_blocks(text, "gguf").values()
             for file, records in chart.read_table(block).items()
             if file.endswith("Q4_K_M") and "against" not in file
@@ -168,6 +173,10 @@ def main() -> None:
     if arguments.rounds is not None and arguments.rounds < 1:
         sys.exit(f"error: --rounds is {arguments.rounds}; expected at least 1")
 
+    if not arguments.ik_llama:
+        note(
+            "warning: without --ik-llama the new tables leave out ik_llama.cpp, which is often the fastest peer"
+        )
     sections = SECTIONS | {
         name: replace(section, ik_llama=arguments.ik_llama)
         for name, section in SECTIONS.items()

@@ -13,12 +13,12 @@ from statistics import median
 import sennit
 
 # A virtual machine gives freed memory back to its host within this time. Until then it is cheaper to use again.
-SETTLE_SECONDS = 3
+PAUSE_SECONDS = 3
 
 
 def first_output(*command: object) -> tuple[float, int]:
     """Seconds until a process prints, and the peak of its anonymous memory until then, in bytes."""
-    time.sleep(SETTLE_SECONDS)
+    time.sleep(PAUSE_SECONDS)
     start, peak = time.perf_counter(), 0
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as process:
         while not select.select([process.stdout], [], [], 0.01)[0]:

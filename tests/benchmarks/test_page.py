@@ -69,7 +69,19 @@ def test_the_real_page_has_every_section_and_can_be_charted():
 
 
 def test_bars_are_in_proportion_to_the_table():
-    table = "| File | Workload | Sennit | Over the fastest |\n|-|-|-|-|\n| a | decode | 1,200.0 | 0.25 |"
+    table = (
+        "| File | Workload | Sennit | b | c | d | Over the fastest |\n|-|-|-|-|-|-|-|\n"
+        "| a | decode | 1,200.0 | 90.0* | 4,803.0 | fails | 0.25 |"
+    )
     svg = ElementTree.fromstring(chart.draw([chart.Row("A model", "A & B", chart.read_table(table)["a"])]))
     *_, ours, theirs = (float(bar.get("width")) for bar in svg.findall("{*}rect"))
     assert ours / theirs == pytest.approx(0.25)
+    assert "4,803" in svg.itertext()
+
+
+@pytest.mark.parametrize(
+    ("cpu", "short"),
+    [("Intel(R) Xeon(R) Processor @ 2.80GHz (Ice Lake)", "Intel Ice Lake"), ("Neoverse V2", "Neoverse V2")],
+)
+def test_the_chart_names_hardware_briefly(cpu, short):
+    assert page.short_hardware(f"**{cpu}, 2 threads, `avx512`**") == f"{short}, 2 threads"
