@@ -64,9 +64,11 @@ def test_an_unknown_flag_gets_the_name_to_use(command, flag, advice):
     assert advice in caught.value.format_message()
 
 
-@pytest.mark.parametrize(("theirs", "ours"), [("run", "chat"), ("pull", "chat"), ("show", "info")])
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("run", "chat"), ("pull", "chat"), ("show", "info"), ("stop", "serve")]
+)
 def test_another_engines_command_gets_the_one_to_use(theirs, ours):
-    with pytest.raises(UsageError, match=f"no command {theirs}: .*`sennit {ours} "):
+    with pytest.raises(UsageError, match=f"no command {theirs}: .*`sennit {ours}[ `]"):
         app([theirs, "model"], standalone_mode=False)
 
 

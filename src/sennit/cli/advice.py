@@ -63,7 +63,11 @@ OTHER_COMMANDS = {
     "pull": "any command downloads the model that it is given, as in `sennit chat org/repository:Q4_K_M`",
     "show": "use `sennit info MODEL`",
     "create": "give any command the GGUF file itself, with flags for a Modelfile's settings",
-    "list": "use `hf cache ls`, since models are kept in Hugging Face's cache",
+    **dict.fromkeys(("list", "ls"), "use `hf cache ls`, since models are kept in Hugging Face's cache"),
+    "rm": "use `hf cache rm`, since models are kept in Hugging Face's cache",
+    **dict.fromkeys(
+        ("ps", "stop"), "a model is loaded only while its own `sennit serve` or `sennit chat` runs"
+    ),
     "complete": "use `sennit generate MODEL PROMPT`",
     "run-batch": "use `sennit batch MODEL FILE --out RESULTS`",
 }
