@@ -7,6 +7,7 @@ import select
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
 from statistics import median
 
@@ -31,10 +32,14 @@ def first_output(*command: object) -> tuple[float, int]:
     return seconds, peak
 
 
+@cache
+def compile_modules() -> None:
+    """As pip does, except for an editable install."""
+    compileall.compile_dir(Path(sennit.__file__).parent, quiet=1)
+
+
 def first_token(model: object) -> tuple[float, int]:
-    compileall.compile_dir(
-        Path(sennit.__file__).parent, quiet=1
-    )  # pip would, but not for an editable install
+    compile_modules()
     flags = ["--max-tokens=1", "--temperature=0"]
     return first_output(sys.executable, "-m", "sennit", "generate", model, "The capital of France is", *flags)
 
